@@ -1,0 +1,96 @@
+"""Pytree plumbing and arithmetic that the whole package shares."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import optax
+
+Tree: TypeAlias = Any  # a pytree of arrays
+Scalar: TypeAlias = Any  # a Python number, or an array or tracer with no axes
+
+
+def static(**options: Any) -> Any:
+    """Declare a field of a `Node` as part of its structure: a new value compiles again."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, dataclasses.field))
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """A frozen dataclass that is a pytree. JAX rebuilds it from tracers, so its factory checks the input."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
+        return f"{type(self).__name__}({fields})"
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+def is_none(leaf: Any) -> bool:
+    return leaf is None
+
+
+def map_present(f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """`jax.tree.map` that keeps a `None` of `tree`, whatever the other trees hold there."""
+    return jax.tree.map(lambda x, *others: None if x is None else f(x, *others), tree, *rest, is_leaf=is_none)
+
+
+def where(condition: Scalar, yes: Tree, no: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def wide(x: Any) -> jnp.dtype:
+    """The dtype to compute with for `x`: its own, and float32 at least."""
+    dtype = jnp.result_type(x)
+    return dtype if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4 else jnp.dtype("float32")
+
+
+def real_dtype(tree: Tree) -> jnp.dtype:
+    """The dtype for scalars that go with `tree`: that of its widest leaf, and float32 at least."""
+    return jnp.finfo(jnp.result_type(jnp.float32, *{wide(x) for x in jax.tree.leaves(tree)})).dtype
+
+
+def precision(tree: Tree) -> float:
+    """The machine epsilon of the narrowest leaf."""
+    return max(float(jnp.finfo(wide(x)).eps) for x in jax.tree.leaves(tree))
+
+
+def total(tree: Tree) -> jax.Array:
+    """The sum of every entry."""
+    sums = [jnp.sum(x, dtype=wide(x)) for x in jax.tree.leaves(tree)]
+    return sum(sums[1:], sums[0]) if sums else jnp.zeros(())
+
+
+def dot(a: Tree, b: Tree) -> jax.Array:
+    """The real inner product <a, b>."""
+    return total(map_present(lambda x, y: jnp.real(jnp.conj(x) * y), a, b))
+
+
+def largest(tree: Tree) -> jax.Array:
+    """The max norm."""
+    return optax.tree.max(jax.tree.map(lambda x: jnp.max(jnp.abs(x), initial=0), tree))
+
+
+def absolute(x: jax.Array) -> jax.Array:
+    """|x|, with subgradient 0 at 0."""
+    return jnp.where(x == 0, 0, jnp.abs(x))
+
+
+def root(square: jax.Array) -> jax.Array:
+    """The square root of a sum of squares, with subgradient 0 at 0."""
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
+def norm(tree: Tree) -> jax.Array:
+    """The Euclidean norm, with subgradient 0 at 0. Scaling keeps the squares from overflowing or vanishing."""
+    scale = jnp.asarray(largest(jax.lax.stop_gradient(tree)), real_dtype(tree))
+    scale = jnp.clip(scale, 1e-30, 1e30)  # XLA divides by multiplying with 1 / scale, which must be a normal number
+    scaled = jax.tree.map(lambda x: x / scale, tree)
+    return scale * root(dot(scaled, scaled))

@@ -1,0 +1,53 @@
+"""The two points of a method: where it takes its gradient (`params`), and the one that its theorem speaks of."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxgd._tree import Tree, map_present
+
+
+def find_states(state: optax.OptState, having: str) -> list[Any]:
+    """The outermost nodes of an optax state whose type has the attribute `having`."""
+
+    def found(node: Any) -> bool:
+        return hasattr(type(node), having)
+
+    return [node for node in jax.tree.leaves(state, is_leaf=found) if found(node)]
+
+
+def overlay(params: Tree, buffers: Tree, f: Callable[[Any, jax.Array], jax.Array] = lambda _, x: x) -> Tree:
+    """`params` with f(leaf, buffer) in place of each floating leaf that has a buffer, not None or a mask."""
+
+    def pick(leaf: Any, buffer: Any) -> Any:
+        if not hasattr(buffer, "dtype") or not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
+            return leaf
+        return jnp.asarray(f(leaf, buffer), jnp.result_type(leaf))
+
+    return map_present(pick, params, buffers)
+
+
+def eval_params(state: optax.OptState, params: Tree) -> Tree:
+    """The point to evaluate and ship: NAG's x, a prox's exact output, an average or a best iterate.
+
+    `params` is where the next gradient is taken, which is all that an optax loop can do. This finds jaxgd's states
+    wherever `chain`, `partition`, `MultiSteps` or `inject_hyperparams` has put them, and keeps the other leaves.
+
+    >>> import jaxgd
+    >>> tx = jaxgd.nag(0.1, 0.9)
+    >>> updates, state = tx.update(1.0, tx.init(1.0))  # the gradient of x^2 / 2 at 1
+    >>> print(f"{1 + updates:.2f} {eval_params(state, 1 + updates):.2f}")
+    0.81 0.90
+    """
+    for found in find_states(state, "eval_params"):
+        params = found.eval_params(params)
+    return params
+
+
+def prox_step(state: optax.OptState) -> jax.Array | None:
+    """The current step of the rule in `state` that applies a prox; None if no rule does."""
+    steps = (found.prox_step for found in find_states(state, "prox_step"))
+    return next((step for step in steps if step is not None), None)

@@ -1,0 +1,57 @@
+"""The (init, step, report) triple that the loop drives."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._tree import Node, Scalar, Tree, precision
+
+
+class Report(NamedTuple):
+    """The point that a solver would ship, measured on all the data."""
+
+    params: Tree
+    value: jax.Array  # the whole objective, penalty included
+    grad_norm: jax.Array  # with a prox, the norm of the gradient mapping
+    gap: jax.Array  # a proven upper bound on value - minimum; inf where there is none
+
+
+class Solver(Node):
+    """A method bound to an objective. Its state is a pytree of arrays whose shapes and dtypes never change."""
+
+    @property
+    def check_every(self) -> int:
+        """The steps on all the data that are worth one `report`."""
+        return 16
+
+    @property
+    def certified(self) -> Scalar:
+        """Whether `tol` bounds `Report.gap`, and not `Report.grad_norm`. It may be a traced boolean."""
+        return False
+
+    def init(self, x0: Tree) -> Tree:
+        raise NotImplementedError
+
+    def resume(self, state: Tree) -> Tree:
+        """The state of an earlier `Result`, made fit for this solver, whose objective may hold other numbers."""
+        return state
+
+    def step(self, state: Tree, batch: Tree, key: jax.Array | None) -> Tree:
+        """One update. A `Problem`'s batch is None for all its data; `key` is for an objective that takes one."""
+        raise NotImplementedError
+
+    def report(self, state: Tree, batch: Tree, key: jax.Array | None) -> Report:
+        raise NotImplementedError
+
+
+def default_tolerances(certified: Scalar, now: Report, value0: jax.Array, grad_norm0: jax.Array) -> tuple[Scalar, ...]:
+    """With `tol` left out: the residual to aim for, and the looser one that counts once the precision allows no more.
+
+    A gap is relative to the value. A gradient norm is absolute, unless it starts below 1.
+    """
+    eps = precision(now.params)
+    size = jnp.maximum(jnp.abs(now.value), 1e-3 * jnp.abs(value0))
+    gap, norm = (1e-6, 1e-5) if eps > 1e-10 else (1e-11, 1e-9)
+    aim = jnp.where(certified, gap * size, norm * jnp.minimum(grad_norm0, 1))
+    return aim, jnp.where(certified, 100 * gap * size, 100 * norm)
