@@ -1,0 +1,33 @@
+"""A theorem's constants, checked and made Python floats: bounds are computed in float64 whatever JAX is set to."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxgd import _checks
+from jaxgd.schedules import check_curvature
+
+
+def number(name: str, value: Any) -> float:
+    if _checks.is_tracer(value) or np.ndim(value):
+        raise TypeError(f"{name} must be one number, known outside jit and vmap; got {value!r}")
+    _checks.require(name, value, np.isfinite, "a finite number")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    _checks.positive(name, value)
+    return number(name, value)
+
+
+def nonnegative(name: str, value: Any) -> float:
+    _checks.nonnegative(name, value)
+    return number(name, value)
+
+
+def curvature(L: Any, mu: Any, *, strong: bool = False) -> tuple[float, float]:
+    """L and mu, with 0 <= mu <= L. A `strong` theorem needs mu > 0."""
+    L, mu = positive("L", L), nonnegative("mu", mu)
+    if strong or mu > 0:
+        check_curvature(L, mu)
+    return L, mu

@@ -1,0 +1,89 @@
+"""Nesterov's estimate sequence: the proof that NAG accelerates, computed step by step."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd import _checks
+from jaxgd._tree import Tree, dot, real_dtype
+from jaxgd.theory import _constants
+from jaxgd.theory._landscape import floats
+
+
+class EstimateSequence(NamedTuple):
+    """Row t = 0 .. steps holds NAG's point and the model phi_t(z) = phi_star + (gamma / 2) |z - v|^2.
+
+    For every z, phi_t(z) <= (1 - lam) f(z) + lam phi_0(z). `phi_star` need not decrease, nor phi_t lie above f.
+    """
+
+    x: Tree
+    value: jax.Array  # f(x_t)
+    v: Tree
+    gamma: jax.Array
+    phi_star: jax.Array
+    lam: jax.Array  # the weight that phi_0 still has: the rate of convergence
+
+    @property
+    def slack(self) -> jax.Array:
+        """phi_star - f(x_t). The invariant is that it never falls below 0; if it does, L or convexity is wrong."""
+        return self.phi_star - self.value
+
+    def certificate(self, R: float) -> jax.Array:
+        """An upper bound on f(x_t) - f* that needs only R >= |x_0 - x*|; inf at t = 0.
+
+        At z = x* the models give phi_star <= (1 - lam) f* + lam (f(x_0) + gamma_0 R^2 / 2), a lower bound on f*.
+        """
+        phi_0 = self.value[0] + self.gamma[0] * _constants.nonnegative("R", R) ** 2 / 2
+        return jnp.where(self.lam < 1, self.value - (self.phi_star - self.lam * phi_0) / (1 - self.lam), jnp.inf)
+
+
+def estimate_sequence(
+    f: Callable[..., jax.Array],
+    x0: Tree,
+    *,
+    L: float,
+    mu: float = 0,
+    steps: int,
+    gamma0: float | None = None,
+    args: tuple[Any, ...] = (),
+) -> EstimateSequence:
+    """Run Nesterov's scheme on an L-smooth, mu-strongly convex `f(params, *args)`, and keep every model.
+
+        L alpha^2 = (1 - alpha) gamma_t + alpha mu = gamma_{t+1}
+        phi_{t+1}(z) = (1 - alpha) phi_t(z) + alpha (f(y) + <grad f(y), z - y> + (mu / 2) |z - y|^2)
+        y = (alpha gamma_t v_t + gamma_{t+1} x_t) / (gamma_t + alpha mu),      x_{t+1} = y - grad f(y) / L
+
+    `gamma0`, in [mu, L], is by default mu: x is then the path of `theory.nag`. For mu = 0 the default is L, which is
+    `nag` with the theta momentum one index ahead.
+
+    >>> import jaxgd
+    >>> sequence = estimate_sequence(jaxgd.problems.lessard(), 3.3, L=25, mu=1, steps=2)
+    >>> [round(phi, 2) for phi in sequence.phi_star.tolist()[1:]]
+    [24.48, 39.57]
+    """
+    L, mu = _constants.curvature(L, mu)
+    gamma0 = (mu or L) if gamma0 is None else _constants.positive("gamma0", gamma0)
+    _checks.require("gamma0", gamma0, lambda x: (mu <= x) & (x <= L), f"between mu = {mu:g} and L = {L:g}")
+    if getattr(f, "prox", None) is not None:
+        raise ValueError("f must be smooth for an estimate sequence; got a problem with a prox")
+
+    def step(now: EstimateSequence, _: None) -> tuple[EstimateSequence, EstimateSequence]:
+        x, v, gamma, phi_star, lam = now.x, now.v, now.gamma, now.phi_star, now.lam
+        alpha = 2 * gamma / (gamma - mu + jnp.sqrt((gamma - mu) ** 2 + 4 * L * gamma))
+        kept = (1 - alpha) * gamma
+        gamma_next = kept + alpha * mu
+        y = jax.tree.map(lambda x, v: (alpha * gamma * v + gamma_next * x) / (gamma + alpha * mu), x, v)
+        f_y, g = jax.value_and_grad(f)(y, *args)
+        d = jax.tree.map(jnp.subtract, v, y)
+        phi_star = (1 - alpha) * phi_star + alpha * f_y - alpha**2 * dot(g, g) / (2 * gamma_next)
+        phi_star += alpha * kept / gamma_next * (mu / 2 * dot(d, d) + dot(g, d))
+        v = jax.tree.map(lambda v, y, g: (kept * v + alpha * mu * y - alpha * g) / gamma_next, v, y, g)
+        x = jax.tree.map(lambda y, g: y - g / L, y, g)
+        return EstimateSequence(x, f(x, *args), v, gamma_next, phi_star, (1 - alpha) * lam), now
+
+    x0 = floats(x0)
+    value, dtype = f(x0, *args), real_dtype(x0)
+    first = EstimateSequence(x0, value, x0, jnp.asarray(gamma0, dtype), value, jnp.ones((), dtype))
+    return jax.lax.scan(step, first, length=_checks.count("steps", steps) + 1)[1]
