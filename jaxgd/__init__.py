@@ -1,8 +1,32 @@
-"""First-order optimization in JAX."""
+"""First-order optimization in JAX: optax update rules, compiled runs and sweeps, and certified solutions."""
 
-from jaxgd import problems, prox, schedules
+from jaxgd import plot, problems, prox, schedules, theory
+from jaxgd.drivers import Best, ConvergenceWarning, DivergedError, Result, Status, Sweep, minimize, sweep
 from jaxgd.optimizers import averaged, backtracking, best_iterate, eval_params, gd, heavy_ball, mirror_descent, nag, sgd
+from jaxgd.problems import Problem
 
-
-class ConvergenceWarning(UserWarning):
-    pass
+__all__ = [
+    "Best",
+    "ConvergenceWarning",
+    "DivergedError",
+    "Problem",
+    "Result",
+    "Status",
+    "Sweep",
+    "averaged",
+    "backtracking",
+    "best_iterate",
+    "eval_params",
+    "gd",
+    "heavy_ball",
+    "minimize",
+    "mirror_descent",
+    "nag",
+    "plot",
+    "problems",
+    "prox",
+    "schedules",
+    "sgd",
+    "sweep",
+    "theory",
+]

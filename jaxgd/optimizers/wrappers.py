@@ -1,6 +1,5 @@
 """Wrappers that leave an optimizer's path alone and report another point of it: the average, or the best."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -118,21 +117,17 @@ class Best(Wrapper):
         return BestState(jnp.zeros((), jnp.int32), lowest, copy(params), self.inner.init(params))
 
     def update(self, updates: Tree, state: BestState, params: Tree = None, **extra: Any) -> tuple[Tree, BestState]:
+        if "value_fn" not in extra:
+            raise TypeError("best_iterate needs update(grads, state, params, value_fn=f)")
+        whole = extra.pop("objective_fn", None)  # from the drivers, whose value_fn sees one batch
         x, moves, inner = self.advance(updates, state.inner, params, extra)
-        value = self._objective(extra)(x)
+        value = extra["value_fn"](x) + penalty(self.own_prox(), x) if whole is None else whole(x)
         better = value < state.lowest
         if prox_step(state.inner) is not None:
             better &= state.count > 0  # x_0 may violate a constraint
         best = where(better, store(state.best, map_present(lambda _, x: jnp.asarray(x), updates, x)), state.best)
         lowest = jnp.where(better, value, state.lowest).astype(state.lowest.dtype)
         return moves, BestState(optax.safe_increment(state.count), lowest, best, inner)
-
-    def _objective(self, extra: dict[str, Any]) -> Callable[[Tree], jax.Array]:
-        if "objective_fn" in extra:
-            return extra["objective_fn"]
-        if "value_fn" not in extra:
-            raise TypeError("best_iterate needs update(grads, state, params, value_fn=f)")
-        return lambda x: extra["value_fn"](x) + penalty(self.own_prox(), x)
 
 
 def best_iterate(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:

@@ -1,0 +1,146 @@
+"""Saving a run in a folder, and going on from it. orbax owns the files, and makes each save atomic.
+
+A save is the orbax step `step_<t>`, with two items. `about` is JSON: the format's version, the digests of the run's
+inputs, and the shape and digest of each array. `arrays` holds the leaves of the carry and of the history, by number.
+"""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._tree import Tree
+from jaxgd.drivers import devices, identity
+from jaxgd.drivers.history import History
+from jaxgd.drivers.inputs import Plan
+from jaxgd.drivers.job import Job
+
+FORMAT = 1
+FIRST_SAVE_SECONDS = 1.0
+COST_SHARE = 1 / 200  # of the run's time, that later saves may take
+
+
+def _is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _raw(tree: Tree) -> list[Any]:
+    return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)]
+
+
+def _layout(arrays: list[Any]) -> list[Any]:
+    return [[list(x.shape), x.dtype.name] for x in arrays]
+
+
+class Checkpoint:
+    def __init__(self, folder: Any, facts: dict[str, str], code: dict[str, str]) -> None:
+        try:
+            import orbax.checkpoint as ocp
+        except ImportError as error:
+            raise ImportError("checkpoint needs orbax: pip install orbax-checkpoint") from error
+        self.ocp, self.folder = ocp, Path(folder).expanduser().resolve()
+        self.about = {"format": FORMAT, "facts": facts, "build": identity.build(), "code": code}
+        self.saved_at, self.due = -1, 0.0
+
+    def _manager(self, **options: Any) -> Any:
+        options |= {"step_prefix": "step", "enable_async_checkpointing": False}
+        return self.ocp.CheckpointManager(self.folder, options=self.ocp.CheckpointManagerOptions(**options))
+
+    def _refuse(self, cause: str) -> ValueError:
+        return ValueError(f"checkpoint {self.folder} {cause}. It is left as it is: pass another folder to start afresh")
+
+    def is_due(self) -> bool:
+        return time.perf_counter() > self.due
+
+    def save(self, t: int, snapshot: Tree, history: History) -> None:
+        if t == self.saved_at:
+            return
+        began, args = time.perf_counter(), self.ocp.args
+        carry, rows = _raw(snapshot), jax.tree.leaves(history.table)
+        about = self.about | {"step": t, "every": history.every, "carry": _layout(carry), "history": _layout(rows)}
+        about["digest"] = identity.digest((about, carry, rows))
+        # orbax takes no array of size 0, nor one that only this process of several can see.
+        arrays = {str(i): x if devices.is_sharded(x) else np.asarray(x) for i, x in enumerate(carry + rows) if x.size}
+        with self._manager(max_to_keep=1, cleanup_tmp_directories=True) as manager:
+            manager.save(t, args=args.Composite(about=args.JsonSave(about), arrays=args.PyTreeSave(arrays)), force=True)
+        self.saved_at, now = t, time.perf_counter()
+        self.due = now + max((now - began) / COST_SHARE, FIRST_SAVE_SECONDS)
+
+    def load(self, snapshot: Tree, history: History, end: int) -> tuple[int, Tree] | None:
+        """The saved step and the like of `snapshot`, with `history` filled in; None if nothing is saved yet."""
+        self.due = time.perf_counter() + FIRST_SAVE_SECONDS
+        if self.folder.is_file():
+            raise self._refuse("is a file, not a folder")
+        names = [
+            p.name for p in self.folder.glob("[!.]*") if "orbax-checkpoint-tmp" not in p.name and p.name != "lost+found"
+        ]
+        if not names:
+            return None
+        steps = [int(name[5:]) for name in names if name.startswith("step_") and name[5:].isdigit()]
+        if not steps:
+            raise self._refuse(f"holds other files, such as {names[0]!r}, and no checkpoint of jaxgd")
+        t, templates = max(steps), _raw(snapshot)
+        about = self._read(t, about=self.ocp.args.JsonRestore())["about"]
+        self._compare(about, templates, history)
+        if t > end:
+            raise self._refuse(f"is already at step {t}, past steps={end}, which counts the steps saved")
+        arrays = self._arrays(t, about, templates)
+        if about.pop("digest") != identity.digest((about, arrays)) or about["step"] != t:
+            raise self._refuse("is damaged: its contents do not match their digest")
+
+        leaves, structure = jax.tree.flatten(snapshot)
+        keyed = (
+            jax.random.wrap_key_data(x, impl=jax.random.key_impl(old)) if _is_key(old) else x
+            for x, old in zip(arrays, leaves, strict=False)
+        )
+        history.table = jax.tree.structure(history.table).unflatten(map(np.array, arrays[len(leaves) :]))
+        history.every, self.saved_at = about["every"], t
+        return t, structure.unflatten(keyed)
+
+    def _read(self, t: int, **items: Any) -> Any:
+        try:
+            with self.ocp.Checkpointer(self.ocp.CompositeCheckpointHandler()) as reader:
+                return reader.restore(self.folder / f"step_{t}", self.ocp.args.Composite(**items))
+        except Exception as error:  # orbax and tensorstore raise many kinds
+            raise self._refuse(f"is damaged: {str(error).strip().partition(chr(10))[0][:200]}") from error
+
+    def _compare(self, about: Any, templates: list[Any], history: History) -> None:
+        """Refuse a checkpoint of another format or another run."""
+        if isinstance(about, dict) and about.get("format", FORMAT) != FORMAT:
+            raise self._refuse(f"has format {about['format']}, and this jaxgd reads format {FORMAT}: upgrade jaxgd")
+        if not isinstance(about, dict) or about.keys() != {*self.about, "step", "every", "carry", "history", "digest"}:
+            raise self._refuse("is damaged: its description is incomplete")
+        if about["facts"].keys() != self.about["facts"].keys():
+            raise self._refuse("belongs to another run: one is a sweep, and one is not")
+        differing = [name for name, value in self.about["facts"].items() if about["facts"][name] != value]
+        if about["carry"] != _layout(templates):
+            differing.append("shapes of the parameters or of the optimizer's state")
+        if [dtype for _, dtype in about["history"]] != [x.dtype.name for x in jax.tree.leaves(history.table)]:
+            differing.append("record")
+        if not differing and about["build"] == self.about["build"]:
+            differing = [name for name, value in self.about["code"].items() if about["code"][name] != value][:1]
+        if differing:
+            raise self._refuse(f"belongs to another run, which differs in its {', '.join(differing)}")
+
+    def _arrays(self, t: int, about: dict[str, Any], templates: list[Any]) -> list[Any]:
+        """Each array, sharded as its template is."""
+        layout, ocp = about["carry"] + about["history"], self.ocp
+        wanted = {str(i): ocp.RestoreArgs(np.ndarray) for i, (shape, _) in enumerate(layout) if 0 not in shape}
+        wanted |= {
+            str(i): ocp.ArrayRestoreArgs(sharding=x.sharding)
+            for i, x in enumerate(templates)
+            if x.size and devices.is_sharded(x)
+        }
+        read = self._read(t, arrays=ocp.args.PyTreeRestore(wanted, restore_args=wanted))["arrays"]
+        return [read[str(i)] if str(i) in read else np.zeros(*each) for i, each in enumerate(layout)]
+
+
+def open_checkpoint(plan: Plan, jobs: Iterable[Job], params: Tree, more: dict[str, Tree]) -> Checkpoint | None:
+    """The checkpoint for a run of these jobs (a sweep has one for each family), if the plan has a folder."""
+    if plan.checkpoint is None:
+        return None
+    jobs = list(jobs)
+    return Checkpoint(plan.checkpoint, identity.facts(jobs, plan.record_every, more), identity.code(jobs, params))

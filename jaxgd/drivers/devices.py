@@ -1,0 +1,44 @@
+"""What the drivers need to know of cores, devices and processes."""
+
+import os
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxgd._tree import Tree
+
+T = TypeVar("T", bool, int)
+
+
+def workers() -> int:
+    """How many programs can usefully run at once."""
+    if jax.default_backend() != "cpu":
+        return jax.local_device_count()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores, jax.local_device_count())
+
+
+def is_sharded(tree: Tree) -> bool:
+    """Whether any array lies on more than one device."""
+    return jax.device_count() > 1 and any(
+        isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in jax.tree.leaves(tree)
+    )
+
+
+def agreed(value: T, shared: bool) -> T:
+    """The first process's `value`, for a decision from the clock that all processes of a `shared` run must follow."""
+    if not shared or jax.process_count() == 1:
+        return value
+    from jax.experimental import multihost_utils
+
+    return type(value)(multihost_utils.broadcast_one_to_all(np.int32(min(value, 2**31 - 1))))
+
+
+def place(tree: Tree, device: Any) -> Tree:
+    """`tree` with its JAX arrays on `device`, if there is one."""
+    return (
+        tree
+        if device is None
+        else jax.tree.map(lambda x: jax.device_put(x, device) if isinstance(x, jax.Array) else x, tree)
+    )

@@ -1,0 +1,81 @@
+"""Digests that tell one run from another, so that a checkpoint is never continued by the wrong one."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxgd._tree import Tree
+from jaxgd.drivers.batches import Minibatches
+from jaxgd.drivers.job import Job
+
+
+def _array_digest(x: Any) -> int:
+    """32 bits of an array's bytes and their order. A sharded array gives the same ones, without being gathered."""
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        x = jax.random.key_data(x)
+    xp: Any = jnp if isinstance(x, jax.Array) and not x.is_fully_replicated else np
+    words = xp.asarray(x)[..., None].view(f"uint{8 * min(x.dtype.itemsize, 4)}").astype(np.uint32)
+    while words.ndim:
+        words = (words + np.arange(1, words.shape[-1] + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)) * np.uint32(
+            0x85EBCA6B
+        )
+        words = ((words ^ (words >> 15)) * np.uint32(0xC2B2AE35)).sum(-1, dtype=np.uint32)
+    return int(words)
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(re.sub(r" at 0x[0-9a-f]+", "", text).encode()).hexdigest()[:16]
+
+
+def digest(tree: Tree) -> str:
+    """Of the numbers, strings and arrays in `tree`, in order. It is the same in every release and on every machine."""
+    arrays = (jax.Array, np.ndarray, np.generic)
+    leaves = [x for x in jax.tree.leaves(tree) if isinstance(x, (*arrays, int, float, complex, str))]
+    return _hash(repr([(x.shape, x.dtype.name, _array_digest(x)) if isinstance(x, arrays) else x for x in leaves]))
+
+
+def facts(jobs: list[Job], record_every: int | None, more: dict[str, Tree]) -> dict[str, str]:
+    """A digest of each input whose numbers can be read."""
+    job, source = jobs[0], jobs[0].source
+    named = {
+        "data": (source.data, job.objective.problem),
+        "args": job.objective.args,
+        "optimizer's hyperparameters": [job.optimizer for job in jobs],
+        "prox": job.prox,
+        "batch_size or sampling": (source.sizes, source.by_epoch) if isinstance(source, Minibatches) else None,
+        "tol": job.tol,
+        "record_every": record_every,
+    }
+    return {name: digest(value) for name, value in (more | named).items()}
+
+
+def build() -> str:
+    """Of the libraries. Digests of `code` can be compared only within one build."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return _hash(repr([jax.__version__, optax.__version__, *(path.read_text("utf-8") for path in sources)]))
+
+
+def code(jobs: Iterable[Job], params: Tree) -> dict[str, str]:
+    """A digest of what the functions compute, the numbers hidden in their closures included."""
+
+    def traced(f: Callable[..., Tree], *args: Tree) -> str:
+        closed = jax.make_jaxpr(f)(*args)
+        return str(closed.jaxpr) + digest(closed.consts)
+
+    def step(job: Job, x: Tree) -> Tree:
+        solver = job.solver()
+        return solver.step(solver.init(x), *job.bound.reporting)
+
+    found: dict[str, list[str]] = {"objective": [], "optimizer": [], "record": []}
+    for job in jobs:
+        found["objective"].append(traced(lambda x, job=job: job.replace().bound.whole(x), params))
+        found["optimizer"].append(traced(lambda x, job=job: step(job.replace(), x), params))
+        found["record"].append(traced(lambda x, job=job: job.record and job.record(job.objective.view(x)), params))
+    return {name: _hash("".join(texts)) for name, texts in found.items()}

@@ -1,0 +1,140 @@
+"""One lane of a run: how it starts, takes a step, and is checked."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxgd._tree import Node, Scalar, Tree, real_dtype, static, where
+from jaxgd.drivers.batches import Source, key_for
+from jaxgd.drivers.status import RUNNING, Status, Watch, far_above_start, is_finite, judge
+from jaxgd.prox import ProxFn
+from jaxgd.solvers.adapter import make_solver, prox_of
+from jaxgd.solvers.base import Report, Solver
+from jaxgd.solvers.objective import Objective
+
+Row = dict[str, Any]
+
+
+class Run(NamedTuple):
+    """A lane's carry. `state` goes on stepping beside the other lanes; the rest stays as it was when the lane ended."""
+
+    state: Tree
+    status: jax.Array
+    step: jax.Array  # of the last finite check; -1 before the first
+    report: Report  # at that check
+    kept: Tree  # the state at that check
+    watch: Watch
+
+
+class Job(Node):
+    """All that a lane needs besides its carry."""
+
+    objective: Objective
+    optimizer: optax.GradientTransformation | None
+    prox: ProxFn | None
+    source: Source
+    seed: Scalar
+    tol: Scalar  # None for a fixed number of steps, NaN for the default
+    record: Callable[[Tree], Row] | None
+    spacing: int = static(default=1)  # the steps between the first checks
+
+    def map(self, f: Callable[..., Tree], *trees: Tree) -> Tree:
+        """f(job, *trees) for each lane. Here there is one; a sweep's group has the same method."""
+        return f(self, *trees)
+
+    @cached_property
+    def bound(self) -> Objective:
+        """The objective, knowing the batch and the key to report on."""
+        key = key_for(self.seed, "reporting") if self.objective.takes_key else None
+        return self.objective.replace(reporting=(self.source.whole(self.seed), key))
+
+    def solver(self, objective: Objective | None = None) -> Solver:
+        random = self.source.random or self.objective.takes_key
+        return make_solver(objective or self.bound, self.optimizer, self.prox, random)
+
+    def the_prox(self) -> ProxFn | None:
+        return next(iter(prox_of(self.objective, self.optimizer, self.prox)), None)
+
+    def start(self, x0: Tree, earlier: tuple[Tree, Scalar, Scalar] | None = None) -> Run:
+        """The carry before the first check. `earlier` is the state, first value and first norm of a run to continue."""
+        solver, prox, dtype = self.solver(), self.the_prox(), real_dtype(x0)
+        state, value0, norm0 = earlier or (solver.init(x0), jnp.nan, jnp.nan)
+        if earlier is not None:
+            state = solver.resume(_refit(state, jax.eval_shape(solver.init, x0)))
+        constrained = prox is not None and getattr(prox, "is_constraint", True)
+        feasible = self.bound.whole(prox(x0, 1.0)) if prox is not None and constrained else -jnp.inf
+        feasible = jnp.where(jnp.isfinite(feasible), feasible, -jnp.inf)
+        watch = Watch(*(jnp.array(x, dtype) for x in (value0, norm0, feasible, jnp.inf, jnp.inf, 0)))
+        report = Report(x0, *(jnp.full((), jnp.inf, dtype) for _ in range(3)))
+        run = Run(state, jnp.int32(RUNNING), jnp.int32(-1), report, state, watch)
+        return like(run, run)
+
+    def steps(self, state: Tree, t: jax.Array, count: Scalar, fetched: Any) -> Tree:
+        """`count` steps from step t, within one block of the source."""
+        solver, feed = self.solver(), self.source.feed(self.seed, t, fetched)
+
+        def step(i: jax.Array, state: Tree) -> Tree:
+            i = jnp.int32(i)
+            key = key_for(self.seed, "objective", t + i) if self.objective.takes_key else None
+            return feed(i, lambda batch: like(solver.step(state, batch, key), state))
+
+        return jax.lax.fori_loop(0, count, step, state)
+
+    def row(self, report: Report, t: Scalar) -> Row:
+        row = {"step": jnp.int32(t), "value": report.value, "grad_norm": report.grad_norm}
+        extra = {} if self.record is None else self.record(self.objective.view(report.params))
+        if not isinstance(extra, dict) or extra.keys() & row.keys():
+            got = list(extra) if isinstance(extra, dict) else type(extra).__name__
+            raise ValueError(f"record must return a dict, with keys other than {list(row)}; got {got}")
+        return row | jax.tree.map(jnp.asarray, extra)
+
+    def check(self, run: Run, t: jax.Array, scheduled: Scalar, last: Scalar) -> tuple[Run, Row]:
+        """Report at step t. Only a `scheduled` or `last` check may meet `tol`, so that recording changes no run.
+
+        The row of history has step -1 if the lane has ended or is not finite.
+        """
+        solver = self.solver()
+        report = like(solver.report(run.state, *self.bound.reporting), run.report)
+        report = report._replace(gap=jax.lax.stop_gradient(report.gap))
+        first = jnp.isnan(run.watch.value0)
+        watch = run.watch._replace(
+            value0=jnp.where(first, report.value, run.watch.value0),
+            grad_norm0=jnp.where(first, report.grad_norm, run.watch.grad_norm0),
+        )
+        status = jnp.where(last, Status.FINISHED if self.tol is None else Status.OUT_OF_STEPS, RUNNING)
+        if self.tol is not None:
+            judged = judge(watch, run.report, report, t, self.spacing, self.tol, solver.certified)
+            watch, verdict = where(scheduled | last, judged, (watch, RUNNING))
+            status = jnp.where(verdict == RUNNING, status, verdict)
+        running, finite = run.status == RUNNING, is_finite(report)
+        diverged = ~finite | ((status > Status.CONVERGED) & far_above_start(watch, report.value))
+
+        held = (run.step, run.report, run.kept, run.watch)
+        step, kept, state, watch = like(where(running & finite, (t, report, run.state, watch), held), held)
+        value, gap = (jnp.where(running & diverged, jnp.inf, x) for x in (kept.value, kept.gap))
+        status = jnp.where(running, jnp.where(diverged, Status.DIVERGED, status), run.status).astype(jnp.int32)
+        run = Run(run.state, status, step, kept._replace(value=value, gap=gap), state, watch)
+        return run, self.row(report, jnp.where(running & finite, t, -1))
+
+
+def like(tree: Tree, template: Tree) -> Tree:
+    """`tree` in the dtypes of `template`, none of them weak: a loop's carry may not change type."""
+
+    def cast(x: Any, old: Any) -> jax.Array:
+        now, wanted = jax.typeof(x), jax.typeof(old)
+        return jnp.array(x, wanted.dtype) if now.dtype != wanted.dtype or now.weak_type else x
+
+    return jax.tree.map(cast, tree, template)
+
+
+def _refit(state: Tree, wanted: Tree) -> Tree:
+    if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, wanted):
+        raise ValueError(
+            "x0 is a Result of another optimizer, prox or shape of problem, so its run cannot go on: "
+            "pass the same ones, or start afresh from x0.params"
+        )
+    return like(state, wanted)

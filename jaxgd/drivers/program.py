@@ -1,0 +1,161 @@
+"""Compilation of functions whose arguments mix arrays with Python objects, such as the user's objective.
+
+It differs from `jax.jit` in two ways. Arrays that a function captures are passed to XLA as arguments, so their size
+adds nothing to the time to compile. And a function is traced again when a number or an array that it names is rebound.
+"""
+
+import dis
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from types import CodeType, FunctionType
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from jaxgd._checks import is_tracer
+from jaxgd._tree import Node, Tree, static
+
+CACHE_SIZE = 128
+ARRAYS = (jax.Array, np.ndarray, np.number)
+
+with jax.ensure_compile_time_eval():
+    _TOP_LEVEL = get_opaque_trace_state()
+
+
+def under_trace() -> bool:
+    """Whether the caller is inside `jit`, `vmap`, `grad` or any other transformation."""
+    return get_opaque_trace_state() != _TOP_LEVEL
+
+
+class _Same:
+    """A key that equals only a key of the same object, which it keeps alive."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _names_read(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The globals that some code reads, and the outer names that it assigns, which are its own affair."""
+    inner = [_names_read(c) for c in code.co_consts if isinstance(c, CodeType)]
+    steps = list(dis.get_instructions(code))
+    read = [s.argval for s in steps if s.opname == "LOAD_GLOBAL"] + [name for names, _ in inner for name in names]
+    assigned = {s.argval for s in steps if s.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    return tuple(dict.fromkeys(read)), frozenset(assigned.union(*(names for _, names in inner)))
+
+
+def _captured(value: Any, depth: int = 3) -> Hashable:
+    """A key that changes when the function `value`, or one that it calls, would see other numbers or arrays."""
+    if isinstance(value, int | float | complex | np.number | str):
+        return value
+    if isinstance(value, jax.Array | np.ndarray):
+        return _Same(value)
+    if depth == 0:
+        return None
+    if isinstance(value, FunctionType):
+        if value.__module__ and value.__module__.partition(".")[0] in ("jax", "jaxgd", "optax"):
+            return None
+        read, assigned = _names_read(value.__code__)
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        seen = {name: value.__globals__.get(name) for name in read} | {name: _contents(cell) for name, cell in cells}
+        return _Same(value), *(_captured(v, depth - 1) for name, v in seen.items() if name not in assigned)
+    if isinstance(value, functools.partial):
+        return _captured(value.func, depth)
+    if isinstance(value, tuple) and len(value) < 16:
+        return tuple(_captured(v, depth - 1) for v in value)
+    return None
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # a name that is not bound yet
+        return None
+
+
+class Packed(Node):
+    """A pytree split into the leaves that are traced and everything else, which is a key of the cache."""
+
+    traced: list[Any]
+    structure: Any = static()
+    others: tuple[Any, ...] = static()  # for each leaf: None if it is traced, else (a key for it, what it captures)
+
+    def unpack(self) -> Any:
+        traced = iter(self.traced)
+        leaves = (next(traced) if other is None else other[0] for other in self.others)
+        return self.structure.unflatten(leaf.value if isinstance(leaf, _Same) else leaf for leaf in leaves)
+
+
+def pack(tree: Any) -> Packed:
+    leaves, structure = jax.tree.flatten(tree)
+    traced, others = [], list[Any]()
+    for leaf in leaves:
+        if type(leaf) in (int, float, complex) or isinstance(leaf, ARRAYS):
+            traced.append(leaf)
+            others.append(None)
+        else:
+            others.append((leaf if isinstance(leaf, Hashable) and _hashes(leaf) else _Same(leaf), _captured(leaf)))
+    return Packed(traced, structure, tuple(others))
+
+
+def _hashes(value: Any) -> bool:
+    try:
+        return isinstance(hash(value), int)
+    except TypeError:
+        return False
+
+
+class Program:
+    """f(job, *arrays), traced for one structure and one set of shapes."""
+
+    def __init__(self, f: Callable[..., Tree], job: Packed, *arrays: Tree) -> None:
+        closed, self.shapes = jax.make_jaxpr(lambda job, *rest: f(job.unpack(), *rest), return_shape=True)(job, *arrays)
+        self.jaxpr, self.captured = closed.jaxpr, list(closed.consts)
+        self.reusable = not any(map(is_tracer, self.captured))
+        if self.reusable:
+            with jax.ensure_compile_time_eval():
+                self.captured = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in self.captured]
+        structure = jax.tree.structure(self.shapes)
+
+        def run(captured: list[Any], *inputs: Tree) -> Tree:
+            return structure.unflatten(jax.core.eval_jaxpr(closed.jaxpr, captured, *jax.tree.leaves(inputs)))
+
+        run.__name__ = f"jaxgd_{getattr(f, '__name__', 'program')}"
+        self.run = jax.jit(run)
+        self.pace = 1.0  # the steps that fill one chunk's time, as last measured
+
+    def __call__(self, job: Packed, *arrays: Tree) -> Any:
+        return self.run(self.captured, job.traced, *arrays)
+
+    def as_constant(self, job: Packed, *arrays: Tree) -> Any:
+        """The same call, hidden from differentiation."""
+        return self.run(*jax.lax.stop_gradient((self.captured, job.traced, *arrays)))
+
+
+_programs: OrderedDict[Hashable, Program] = OrderedDict()
+
+
+def program(f: Callable[..., Tree], job: Packed, *arrays: Tree) -> Program:
+    """The `Program` for these arguments, traced now unless a recent one fits."""
+    leaves, structure = jax.tree.flatten((job, arrays))
+    settings = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision, jax.sharding.get_abstract_mesh()  # type: ignore[attr-defined]
+    key = f, structure, tuple(map(jax.typeof, leaves)), settings
+    found = _programs.pop(key, None) or Program(f, job, *arrays)
+    if found.reusable:
+        _programs[key] = found
+        if len(_programs) > CACHE_SIZE:
+            _programs.popitem(last=False)
+    return found
+
+
+def call(f: Callable[..., Tree], job: Packed, *arrays: Tree) -> Any:
+    return program(f, job, *arrays)(job, *arrays)

@@ -1,0 +1,71 @@
+"""How a run can end, and the judgement made at each check."""
+
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._tree import Scalar, largest, precision
+from jaxgd.solvers.base import Report, default_tolerances
+
+RUNNING = -1
+PATIENCE = 8  # checks without progress, on top of a quarter of the run so far, before a run has stalled
+
+
+class Status(enum.IntEnum):
+    """How a run ended."""
+
+    CONVERGED = 0  # it met `tol`
+    FINISHED = 1  # it ran the `steps` asked for, with no `tol`
+    OUT_OF_STEPS = 2  # it ran out of steps before `tol`, or was interrupted
+    STALLED = 3  # the precision allows no more progress
+    DIVERGED = 4  # it turned non-finite, or ended far above its start
+    PRUNED = 5  # a sweep dropped it
+
+
+class Watch(NamedTuple):
+    """What a judgement needs to remember. Each field is a floating scalar."""
+
+    value0: jax.Array  # NaN until the first check
+    grad_norm0: jax.Array
+    feasible_value0: jax.Array  # the value at the start's projection, under a constraint
+    best_value: jax.Array
+    best_residual: jax.Array
+    active_at: jax.Array  # the last step that showed progress or lively motion
+
+
+def is_finite(report: Report) -> jax.Array:
+    return jnp.isfinite(report.value) & jnp.isfinite(report.grad_norm) & jnp.isfinite(largest(report.params))
+
+
+def far_above_start(watch: Watch, value: jax.Array) -> jax.Array:
+    value0 = jnp.maximum(watch.value0, watch.feasible_value0)
+    return value > value0 + 1000 * jnp.maximum(jnp.abs(value0), 1)
+
+
+def judge(
+    watch: Watch, before: Report, now: Report, t: jax.Array, spacing: int, tol: Scalar, certified: Scalar
+) -> tuple[Watch, jax.Array]:
+    """CONVERGED, STALLED or RUNNING, for a run to `tol` (NaN for the default) checked every `spacing` steps.
+
+    A run has stalled when it has long set no record and only jitters. One that still moves, as in a cycle or a noise
+    ball, goes on to OUT_OF_STEPS.
+    """
+    residual, eps = jnp.where(certified, now.gap, now.grad_norm), precision(now.params)
+    aim, enough = default_tolerances(certified, now, watch.value0, watch.grad_norm0)
+    aim, enough = jnp.where(jnp.isnan(tol), aim, tol), jnp.where(jnp.isnan(tol), enough, tol)
+
+    noise = 16 * eps * jnp.abs(now.value)
+    lower, closer = now.value < watch.best_value - noise, residual < 0.99 * watch.best_residual
+    moved = largest(jax.tree.map(jnp.subtract, now.params, before.params)) > 64 * eps * largest(now.params)
+    active = lower | closer | (moved & (jnp.abs(now.value - before.value) > noise))
+    watch = watch._replace(
+        best_value=jnp.where(lower, now.value, watch.best_value),
+        best_residual=jnp.where(closer, residual, watch.best_residual),
+        active_at=jnp.where(active, t, watch.active_at),
+    )
+    patience = jnp.where(watch.active_at > 0, 1, 32) * float(PATIENCE * spacing)  # a warm-up may start with zero steps
+    stalled = t - watch.active_at > patience + t / 4
+    converged = residual <= jnp.where(stalled, enough, aim)
+    return watch, jnp.where(converged, Status.CONVERGED, jnp.where(stalled, Status.STALLED, RUNNING))

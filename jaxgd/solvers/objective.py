@@ -1,0 +1,72 @@
+"""One face for both kinds of objective: a bare function, and a `Problem`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._tree import Node, Scalar, Tree, is_none, static
+from jaxgd.problems import Problem
+
+
+class View(Node):
+    """How the solver's parameters, floating arrays of float32 at least, map back to the tree that the user gave."""
+
+    dtypes: tuple[Any, ...] = static()  # for each leaf, its own dtype; None for a leaf that is no parameter
+    constants: tuple[Any, ...] = static()  # such leaves, in order: functions, flags, None; ... for an array
+    arrays: tuple[jax.Array, ...]
+
+    def __call__(self, params: Tree) -> Tree:
+        leaves, structure = jax.tree.flatten(params, is_leaf=is_none)
+        arrays = iter(self.arrays)
+        others = (next(arrays) if leaf is ... else leaf for leaf in self.constants)
+        return structure.unflatten(
+            next(others) if dtype is None else x if x.dtype == dtype else x.astype(dtype)
+            for x, dtype in zip(leaves, self.dtypes, strict=True)
+        )
+
+
+class Objective(Node):
+    """f(params, [batch,] *args, [key=], **keywords), or a `Problem`. Gradients point uphill, complex ones too."""
+
+    f: Callable[..., Any]
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+    view: View
+    takes_key: bool = static()
+    reporting: tuple[Tree, jax.Array | None] = (None, None)  # the batch and the key that stand for the whole objective
+
+    @property
+    def problem(self) -> Problem | None:
+        return self.f if isinstance(self.f, Problem) else None
+
+    def with_keywords(self, values: dict[str, Any]) -> "Objective":
+        if self.problem is None or not values:
+            return self.replace(keywords=self.keywords | values)
+        return self.replace(f=self.problem.with_keywords(**values))
+
+    def smooth(self, params: Tree, batch: Tree, key: jax.Array | None) -> jax.Array:
+        if self.problem is not None:
+            return self.problem.smooth(params, batch)
+        keywords = self.keywords | ({"key": key} if self.takes_key else {})
+        value = self.f(self.view(params), *(() if batch is None else (batch,)), *self.args, **keywords)
+        if not isinstance(value, float | jax.Array) or jnp.ndim(value) or jnp.result_type(value).kind in "biuc":
+            got = jax.tree.map(lambda x: jax.typeof(x).str_short(), value)
+            raise ValueError(f"objective must return one real floating scalar, such as a mean; got {got}")
+        return jnp.asarray(value)
+
+    def whole(self, params: Tree) -> jax.Array:
+        return self.smooth(params, *self.reporting)
+
+    def value_and_grad(self, params: Tree, batch: Tree, key: jax.Array | None) -> tuple[jax.Array, Tree]:
+        if self.problem is not None:
+            return self.problem.value_and_grad(params, batch)
+        value, grad = jax.value_and_grad(self.smooth)(params, batch, key)
+        return value, jax.tree.map(jnp.conj, grad)
+
+    def evaluate(self, params: Tree, batch: Tree, key: jax.Array | None) -> tuple[jax.Array, Tree, Scalar]:
+        """The value and gradient of the smooth part on all the data, and the certified gap."""
+        if self.problem is not None:
+            return self.problem.evaluate(params)
+        return *self.value_and_grad(params, batch, key), jnp.inf
