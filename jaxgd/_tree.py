@@ -23,7 +23,22 @@ class Node:
     """A frozen dataclass that is a pytree. JAX rebuilds it from tracers, so its factory checks the input."""
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
+        # Not `register_dataclass`: there, two classes with like fields have equal structures, and so share programs.
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        traced = [field.name for field in fields if field.name not in fixed]
+
+        def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(node, name) for name in traced], tuple(getattr(node, name) for name in fixed)
+
+        def flatten_with_keys(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+            children, structure = flatten(node)
+            return list(zip(map(jax.tree_util.GetAttrKey, traced), children, strict=True)), structure
+
+        def unflatten(structure: tuple[Any, ...], children: Any) -> Node:
+            return cls(**dict(zip(fixed + traced, (*structure, *children), strict=True)))
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
