@@ -7,23 +7,16 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxgd.plot.runs import _axes, _legend
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def _axes(ax: "Axes | None") -> "Axes":
-    import matplotlib.pyplot as plt
-
-    return plt.subplots(layout="constrained")[1] if ax is None else ax
-
-
-def _legend(ax: "Axes") -> None:
-    """Name every line that was given a label, as it was typed."""
+def _name_lines(ax: "Axes") -> None:
+    """A legend of every line that was given a label, by this call or an earlier one."""
     lines = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]
-    if lines:
-        legend = ax.legend(lines, [""] * len(lines))
-        for text, line in zip(legend.get_texts(), lines, strict=True):
-            text.set(text=line.get_label(), parse_math=False)
+    _legend(ax, lines, [str(line.get_label()) for line in lines])
 
 
 def bound(
@@ -56,7 +49,7 @@ def bound(
     style = "--" if claimed[1:].all() else "v"
     ax.plot(steps[claimed], limits[claimed], style, color=line.get_color(), label=f"{label}: bound")
     ax.set(xlabel="step", ylabel="gap", yscale="log")
-    _legend(ax)
+    _name_lines(ax)
     return ax
 
 
@@ -95,7 +88,7 @@ def paths(
     for label, path in arrays.items():
         ax.plot(*path.T, ".-", linewidth=1, markersize=4, label=label)
     ax.set(xlabel="x[0]", ylabel="x[1]", aspect="equal")
-    _legend(ax)
+    _name_lines(ax)
     return ax
 
 
@@ -136,5 +129,5 @@ def stability_map(
     if edge is not None:
         limits = np.broadcast_to(edge(betas) if callable(edge) else edge, betas.shape)
         ax.plot(limits[rows], betas[rows], color="tab:red", linewidth=2, label="predicted edge")
-        _legend(ax)
+        _name_lines(ax)
     return ax
