@@ -17,7 +17,7 @@ def require(name: str, value: Any, holds: Callable[[Any], Any], wanted: str) -> 
     if value is None:
         raise TypeError(f"{name} must be {wanted}; got None")
     for leaf in jax.tree.leaves(value):
-        if is_tracer(leaf):
+        if is_tracer(leaf) or (type(leaf) is float and holds(leaf)):
             continue
         entries = np.asarray(leaf)
         if not jax.dtypes.issubdtype(entries.dtype, np.number) or entries.dtype.kind == "c":

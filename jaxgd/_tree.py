@@ -1,6 +1,7 @@
 """Pytree plumbing and arithmetic that the whole package shares."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias, dataclass_transform
 
@@ -77,9 +78,19 @@ def precision(tree: Tree) -> float:
     return max(float(jnp.finfo(wide(x)).eps) for x in jax.tree.leaves(tree))
 
 
+def _pieces(tree: Tree) -> list[jax.Array]:
+    """The entries in few arrays. Many small leaves are joined, since XLA compiles and calls a kernel for each."""
+    leaves = [jnp.asarray(x) for x in jax.tree.leaves(tree)]
+    small = [x.size <= 4096 and not any(jax.typeof(x).sharding.spec) for x in leaves]
+    if sum(small) <= 2:
+        return leaves
+    joined = jnp.concatenate([x.ravel() for x in itertools.compress(leaves, small)])
+    return [joined, *(x for x, is_small in zip(leaves, small, strict=True) if not is_small)]
+
+
 def total(tree: Tree) -> jax.Array:
     """The sum of every entry."""
-    sums = [jnp.sum(x, dtype=wide(x)) for x in jax.tree.leaves(tree)]
+    sums = [jnp.sum(x, dtype=wide(x)) for x in _pieces(tree)]
     return sum(sums[1:], sums[0]) if sums else jnp.zeros(())
 
 
@@ -90,7 +101,7 @@ def dot(a: Tree, b: Tree) -> jax.Array:
 
 def largest(tree: Tree) -> jax.Array:
     """The max norm."""
-    return optax.tree.max(jax.tree.map(lambda x: jnp.max(jnp.abs(x), initial=0), tree))
+    return optax.tree.max([jnp.max(jnp.abs(x), initial=0) for x in _pieces(tree)])
 
 
 def absolute(x: jax.Array) -> jax.Array:
@@ -105,6 +116,7 @@ def root(square: jax.Array) -> jax.Array:
 
 def norm(tree: Tree) -> jax.Array:
     """The Euclidean norm, with subgradient 0 at 0. Scaling keeps the squares from overflowing or vanishing."""
+    tree = _pieces(tree)
     scale = jnp.asarray(largest(jax.lax.stop_gradient(tree)), real_dtype(tree))
     scale = jnp.clip(scale, 1e-30, 1e30)  # XLA divides by multiplying with 1 / scale, which must be a normal number
     scaled = jax.tree.map(lambda x: x / scale, tree)

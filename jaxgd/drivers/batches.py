@@ -66,8 +66,9 @@ class Minibatches(Source):
         return min(self.max_block, 1 << max((BLOCK_BYTES // max(batch_bytes, 1)).bit_length() - 1, 0))
 
     def steps_worth(self, passes: int) -> int:
+        passes = min(passes, 10)  # a row costs less in a pass than in a batch, so ten keep the reports under a tenth
         steps = -(-passes * self.n // min(self.n, *(size for _, size in self.sizes)))
-        unit = min(MAX_BLOCK, 1 << (steps.bit_length() - 1))  # whole blocks, whatever their size
+        unit = min(MAX_BLOCK, 1 << max(steps.bit_length() - 3, 0))  # mostly whole blocks, whatever their size
         return min(-(-steps // unit) * unit, 2**30)
 
     def _gather(self, seed: jax.Array, t: jax.Array, steps: int, phase: int) -> Tree:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import subjaxprs
 
 from jaxgd._tree import Tree
 from jaxgd.drivers import devices
@@ -59,6 +58,7 @@ def probe(lanes: Lanes, x0: Tree, plan: Plan) -> Program:
 @functools.lru_cache(128)
 def lane_bytes(traced: Program) -> int:
     """An estimate, on the high side, of one lane's working memory: all the arrays that it ever makes."""
+    from jax.extend.core import subjaxprs  # slow to import
 
     def sizes(jaxpr: Any) -> Iterator[int]:
         shapes = (var.aval for equation in jaxpr.eqns for var in equation.outvars)
@@ -79,6 +79,15 @@ def _shape_of_groups(seeds: int, settings: int, lane_bytes: int, workers: int) -
     most = max(min(most, share if jax.local_device_count() > 1 else max(share, 8)), 1)
     width = math.ceil(settings / math.ceil(settings / most))
     return math.ceil(seeds / math.ceil(seeds / max(most // width, 1))), width
+
+
+def _turn(width: int, family: Family) -> int | None:
+    """How many of a group's settings to check at once on the CPU. Each turn reads the data, so it must outweigh that."""
+    data = sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(family.lanes.job))
+    most = max(CACHE_BYTES, 16 * data) // family.lane_bytes
+    if most >= width or jax.default_backend() != "cpu":
+        return None
+    return max(size for size in range(1, max(most, 1) + 1) if width % size == 0)
 
 
 def _cut(ids: np.ndarray, size: int) -> np.ndarray:
@@ -142,10 +151,11 @@ class Fleet(Driver):
                 continue
             workers = 1 if self.sharded else devices.workers()
             height, width = _shape_of_groups(self.seeds, chosen.size, family.lane_bytes, workers)
+            turn = _turn(width, family)
             for seeds in _cut(np.arange(self.seeds), height):
                 for settings in _cut(chosen, width):
                     i, count = count % len(places), count + 1
-                    lanes = family.lanes.replace(job=jobs(i)).select(seeds, settings)
+                    lanes = family.lanes.replace(job=jobs(i), turn=turn).select(seeds, settings)
                     if spread:  # one committed argument takes the whole program to its device
                         lanes = lanes.replace(job=lanes.job.replace(seed=jax.device_put(lanes.job.seed, places[i])))
                     yield pack(lanes), (seeds, family.ids[settings])

@@ -77,6 +77,7 @@ class Lanes(Node):
     mapped: dict[str, Any]  # for each name, an array over the settings
     looped: dict[str, Any]  # for each name, the value that all these settings share
     for_objective: frozenset[str] = static()
+    turn: int | None = static(default=None)  # how many settings at once can pass over all the data within the cache
 
     @property
     def spacing(self) -> int:
@@ -96,7 +97,9 @@ class Lanes(Node):
         mapped = {name: values[settings] for name, values in self.mapped.items()}
         return self.replace(job=self.job.replace(seed=self.job.seed[seeds]), mapped=mapped)
 
-    def map(self, f: Callable[..., Tree], *trees: Tree, per_seed: tuple[Tree, ...] = ()) -> Tree:
+    def map(
+        self, f: Callable[..., Tree], *trees: Tree, per_seed: tuple[Tree, ...] = (), in_turns: bool = False
+    ) -> Tree:
         """f(job, *per_seed, *trees) for each lane.
 
         Settings are the inner axis, so that those of a seed share its batch: their products are one matrix product.
@@ -106,6 +109,10 @@ class Lanes(Node):
             def lane(values: dict[str, Any], trees: tuple[Tree, ...]) -> Tree:
                 return f(self.job_for(values).replace(seed=seed), *shared, *trees)
 
+            if in_turns and self.turn is not None:
+                return jax.lax.map(
+                    lambda each: lane(*each), (self.mapped, trees), batch_size=self.turn if self.turn > 1 else None
+                )
             return _vmap(lane, self.mapped, trees)
 
         return _vmap(of_seed, self.job.seed, per_seed, trees)

@@ -45,13 +45,17 @@ class History:
 
     def write(self, rows: Row, lanes: tuple[np.ndarray, ...] = ()) -> None:
         """Enter the rows that were reached. `lanes` gives, for each leading axis of `rows`, its lanes in the table."""
-        source = np.nonzero(np.asarray(rows["step"]) >= 0)
-        slots = slot(np.asarray(rows["step"])[source], self.every)
+        rows = jax.tree.map(np.asarray, rows)
+        source = np.nonzero(rows["step"] >= 0)
+        slots = slot(rows["step"][source], self.every)
+        if not self.lanes and not len(self) and slots.tolist() == list(range(slots.size)):  # a short run's one chunk
+            self.table = jax.tree.map(lambda x: x[source], rows)
+            return
         if slots.size and (top := int(slots.max())) >= len(self):
             self.resize(max(top + 1, math.ceil(1.5 * len(self))))
         target = *(ids[i] for ids, i in zip(lanes, source, strict=False)), slots
         for column, new in zip(jax.tree.leaves(self.table), jax.tree.leaves(rows), strict=True):
-            column[target] = np.asarray(new)[source]  # of rows that share a slot, the last one stays
+            column[target] = new[source]  # of rows that share a slot, the last one stays
 
     def respace(self, every: int) -> None:
         """Keep the rows at multiples of `every`, and each lane's last."""
@@ -62,7 +66,7 @@ class History:
 
     def final(self, steps: np.ndarray) -> Row:
         """The table up to each lane's `steps`. A single run's has only the rows that it reached."""
-        reached = (self.table["step"] >= 0) & (self.table["step"] <= np.expand_dims(steps, -1))
+        reached = (self.table["step"] >= 0) & (self.table["step"] <= steps[..., None])
         if not self.lanes:
             return self.table if reached.all() else jax.tree.map(lambda x: x[reached], self.table)
         for column in jax.tree.leaves(self.table):

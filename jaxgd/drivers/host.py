@@ -93,7 +93,7 @@ class Driver:
 
     def drive(self, checkpoint: Checkpoint | None) -> KeyboardInterrupt | None:
         """Run to the end, or to a Ctrl-C, which is returned. Either way every lane then has a final status."""
-        began, bar, interrupt, t0 = time.perf_counter(), None, None, self.t
+        began, bar, interrupt, t0 = 0.0, None, None, self.t
         if checkpoint is not None and (saved := checkpoint.load(self.snapshot(), self.history, self.end)):
             self.t, self.unchecked = saved[0], False
             self.restore(saved[1])
@@ -102,6 +102,7 @@ class Driver:
         try:
             # A checkpoint holds the run as it goes on, so there the last check, which ends it, waits for the save.
             while self._chunk(end=-1 if checkpoint else self.end):
+                began = began or time.perf_counter()  # compiling is not slow running
                 if self.t == self.next_pause() < self.end:
                     self.pause()
                 if checkpoint is not None and devices.agreed(checkpoint.is_due(), self.sharded):

@@ -99,7 +99,7 @@ def _widen(x: Any, dtype: np.dtype) -> Any:
     wanted = dtype if dtype.itemsize >= 4 else wide(dtype)
     if not isinstance(x, jax.Array):
         return np.asarray(x, wanted)
-    return x if x.dtype == wanted and not jax.typeof(x).weak_type else jnp.array(x, wanted)
+    return x if x.dtype == wanted else x.astype(wanted)
 
 
 def start(objective: Any, x0: Any, seed: Any) -> tuple[Tree, View]:
@@ -120,6 +120,13 @@ def seed_of(name: str, seed: Any) -> Any:
     return seed.astype(jnp.uint32) if _checks.is_tracer(seed) else np.uint32(_checks.count(name, seed, 0, 2**32 - 1))
 
 
+def _takes_key(f: Callable[..., Any]) -> bool:
+    if inspect.isfunction(f) and not f.__code__.co_kwonlyargcount and not hasattr(f, "__wrapped__"):
+        return False  # the usual case, without the cost of a signature
+    key = keywords_of(f).get("key")
+    return key is not None and key.kind is key.KEYWORD_ONLY
+
+
 def keywords_of(f: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(f).parameters
@@ -133,9 +140,8 @@ def _objective(f: Any, args: Any, view: View) -> Objective:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, such as (value,); got {type(args).__name__}")
     if not isinstance(f, Problem):
-        key = keywords_of(f).get("key")
         args = jax.tree.map(lambda x: float(x) if type(x) is np.float64 else on_device("args", _array(x)), tuple(args))
-        return Objective(f, args, {}, view, key is not None and key.kind is key.KEYWORD_ONLY)
+        return Objective(f, args, {}, view, _takes_key(f))
     if args:
         raise ValueError(f"args must be empty for a Problem, which holds its own data; got {len(args)} of them")
     return Objective(f, (), {}, view, False)
@@ -201,7 +207,7 @@ def _plain_numbers(tree: Tree) -> Tree:
         scalar = type(x) is int or (getattr(x, "shape", None) == () and jnp.issubdtype(x.dtype, jnp.floating))
         return float(x) if scalar and not _checks.is_tracer(x) else x
 
-    return jax.tree.map(plain, tree)
+    return tree if all(type(x) is float for x in jax.tree.leaves(tree)) else jax.tree.map(plain, tree)
 
 
 def _same(a: Any, b: Any) -> bool:

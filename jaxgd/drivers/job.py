@@ -20,14 +20,13 @@ Row = dict[str, Any]
 
 
 class Run(NamedTuple):
-    """A lane's carry. `state` goes on stepping beside the other lanes; the rest stays as it was when the lane ended."""
+    """A lane's carry. Once the lane has ended, nothing in it changes."""
 
     state: Tree
     status: jax.Array
     step: jax.Array  # of the last finite check; -1 before the first
     report: Report  # at that check
-    kept: Tree  # the state at that check
-    watch: Watch
+    watch: jax.Array  # the fields of a `Watch`, in one buffer: each buffer adds to the cost of a call
 
 
 class Job(Node):
@@ -42,8 +41,8 @@ class Job(Node):
     record: Callable[[Tree], Row] | None
     spacing: int = static(default=1)  # the steps between the first checks
 
-    def map(self, f: Callable[..., Tree], *trees: Tree) -> Tree:
-        """f(job, *trees) for each lane. Here there is one; a sweep's group has the same method."""
+    def map(self, f: Callable[..., Tree], *trees: Tree, in_turns: bool = False) -> Tree:
+        """f(job, *trees) for each lane. Here there is one; a sweep's `Lanes` has the same method."""
         return f(self, *trees)
 
     @cached_property
@@ -68,9 +67,9 @@ class Job(Node):
         constrained = prox is not None and getattr(prox, "is_constraint", True)
         feasible = self.bound.whole(prox(x0, 1.0)) if prox is not None and constrained else -jnp.inf
         feasible = jnp.where(jnp.isfinite(feasible), feasible, -jnp.inf)
-        watch = Watch(*(jnp.array(x, dtype) for x in (value0, norm0, feasible, jnp.inf, jnp.inf, 0)))
+        watch = jnp.array(Watch(value0, norm0, feasible, jnp.inf, jnp.inf, 0), dtype)
         report = Report(x0, *(jnp.full((), jnp.inf, dtype) for _ in range(3)))
-        run = Run(state, jnp.int32(RUNNING), jnp.int32(-1), report, state, watch)
+        run = Run(state, jnp.int32(RUNNING), jnp.int32(-1), report, watch)
         return like(run, run)
 
     def steps(self, state: Tree, t: jax.Array, count: Scalar, fetched: Any) -> Tree:
@@ -100,10 +99,11 @@ class Job(Node):
         solver = self.solver()
         report = like(solver.report(run.state, *self.bound.reporting), run.report)
         report = report._replace(gap=jax.lax.stop_gradient(report.gap))
-        first = jnp.isnan(run.watch.value0)
-        watch = run.watch._replace(
-            value0=jnp.where(first, report.value, run.watch.value0),
-            grad_norm0=jnp.where(first, report.grad_norm, run.watch.grad_norm0),
+        watch = Watch(*run.watch)
+        first = jnp.isnan(watch.value0)
+        watch = watch._replace(
+            value0=jnp.where(first, report.value, watch.value0),
+            grad_norm0=jnp.where(first, report.grad_norm, watch.grad_norm0),
         )
         status = jnp.where(last, Status.FINISHED if self.tol is None else Status.OUT_OF_STEPS, RUNNING)
         if self.tol is not None:
@@ -113,11 +113,13 @@ class Job(Node):
         running, finite = run.status == RUNNING, is_finite(report)
         diverged = ~finite | ((status > Status.CONVERGED) & far_above_start(watch, report.value))
 
-        held = (run.step, run.report, run.kept, run.watch)
-        step, kept, state, watch = like(where(running & finite, (t, report, run.state, watch), held), held)
+        held = (run.step, run.report, run.watch)
+        step, kept, watch = jax.lax.cond(
+            running & finite, lambda: like((t, report, jnp.stack(watch)), held), lambda: held
+        )
         value, gap = (jnp.where(running & diverged, jnp.inf, x) for x in (kept.value, kept.gap))
         status = jnp.where(running, jnp.where(diverged, Status.DIVERGED, status), run.status).astype(jnp.int32)
-        run = Run(run.state, status, step, kept._replace(value=value, gap=gap), state, watch)
+        run = Run(run.state, status, step, kept._replace(value=value, gap=gap), watch)
         return run, self.row(report, jnp.where(running & finite, t, -1))
 
 
@@ -126,7 +128,7 @@ def like(tree: Tree, template: Tree) -> Tree:
 
     def cast(x: Any, old: Any) -> jax.Array:
         now, wanted = jax.typeof(x), jax.typeof(old)
-        return jnp.array(x, wanted.dtype) if now.dtype != wanted.dtype or now.weak_type else x
+        return jax.lax.convert_element_type(x, wanted.dtype) if now.dtype != wanted.dtype or now.weak_type else x
 
     return jax.tree.map(cast, tree, template)
 

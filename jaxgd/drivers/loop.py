@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgd._tree import Scalar, Tree
+from jaxgd._tree import Scalar, Tree, where
 from jaxgd.drivers.job import Job, Row, Run
 from jaxgd.drivers.status import RUNNING
 
@@ -50,10 +50,11 @@ def in_pieces(total: Scalar, size: int | None, body: Callable[[Tree, Scalar, Sca
 
 
 def _steps(lanes: Any, run: Run, t: jax.Array, count: Scalar, fetched: Any) -> Run:
-    def lane(job: Job, state: Tree) -> Tree:
-        return in_pieces(count, job.source.block, lambda state, i, n: job.steps(state, t + i, n, fetched), state)
+    def lane(job: Job, state: Tree, running: jax.Array) -> Tree:
+        new = in_pieces(count, job.source.block, lambda state, i, n: job.steps(state, t + i, n, fetched), state)
+        return new if job is lanes else where(running, new, state)  # in a group, others go on after a lane's end
 
-    return run._replace(state=lanes.map(lane, run.state))
+    return run._replace(state=lanes.map(lane, run.state, run.status == RUNNING))
 
 
 def _check(
@@ -63,7 +64,7 @@ def _check(
         run, row = job.check(run, t, scheduled, last)
         return run, jax.tree.map(lambda rows, x: _write(rows, x, index, row["step"] >= 0), rows, row)
 
-    return lanes.map(lane, run, rows)
+    return lanes.map(lane, run, rows, in_turns=True)
 
 
 def _write(rows: jax.Array, row: jax.Array, index: Scalar, valid: jax.Array) -> jax.Array:

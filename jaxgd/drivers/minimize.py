@@ -103,8 +103,8 @@ def _start(job: Job, params: Tree, earlier: Any) -> tuple[Run, Row]:
 def _origin(earlier: Result | None) -> Any:
     if earlier is None:
         return None
-    if not np.size(earlier.history["step"]) or np.ndim(earlier.value):
-        raise ValueError("x0 is a Result that cannot go on: it holds many runs, or was not finite at its start")
+    if np.ndim(earlier.value) or earlier.status is Status.DIVERGED:
+        raise ValueError("x0 is a Result that cannot go on, as it diverged or holds many runs: start from its params")
     return earlier.state, earlier.history["value"][0], earlier.history["grad_norm"][0]
 
 
@@ -114,7 +114,7 @@ def _check_columns(row: Row, earlier: Result | None) -> None:
 
 
 def _result(job: Job, run: Run, history: Row, steps: Scalar, status: Scalar) -> Result:
-    return Result(job.objective.view(run.report.params), *run.report[1:], steps, status, history, run.kept)
+    return Result(job.objective.view(run.report.params), *run.report[1:], steps, status, history, run.state)
 
 
 def _eager(

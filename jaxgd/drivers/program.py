@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
 from jaxgd._checks import is_tracer
 from jaxgd._tree import Node, Tree, static
@@ -21,13 +20,19 @@ from jaxgd._tree import Node, Tree, static
 CACHE_SIZE = 128
 ARRAYS = (jax.Array, np.ndarray, np.number)
 
-with jax.ensure_compile_time_eval():
-    _TOP_LEVEL = get_opaque_trace_state()
-
 
 def under_trace() -> bool:
     """Whether the caller is inside `jit`, `vmap`, `grad` or any other transformation."""
-    return get_opaque_trace_state() != _TOP_LEVEL
+    current, top_level = _trace_states()
+    return current() != top_level
+
+
+@functools.cache
+def _trace_states() -> tuple[Callable[[], Any], Any]:
+    from jax.extend.core import get_opaque_trace_state  # here, as it takes longer to import than all of jaxgd
+
+    with jax.ensure_compile_time_eval():
+        return get_opaque_trace_state, get_opaque_trace_state()
 
 
 class _Same:
@@ -144,11 +149,18 @@ class Program:
 _programs: OrderedDict[Hashable, Program] = OrderedDict()
 
 
+def _kind(leaf: Any) -> Hashable:
+    """What a trace knows of a leaf. It is `jax.typeof`, at a tenth of the cost."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.shape, leaf.dtype
+    return getattr(leaf, "aval", type(leaf))
+
+
 def program(f: Callable[..., Tree], job: Packed, *arrays: Tree) -> Program:
     """The `Program` for these arguments, traced now unless a recent one fits."""
     leaves, structure = jax.tree.flatten((job, arrays))
     settings = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision, jax.sharding.get_abstract_mesh()  # type: ignore[attr-defined]
-    key = f, structure, tuple(map(jax.typeof, leaves)), settings
+    key = f, structure, tuple(map(_kind, leaves)), settings
     found = _programs.pop(key, None) or Program(f, job, *arrays)
     if found.reusable:
         _programs[key] = found

@@ -25,14 +25,14 @@ class Status(enum.IntEnum):
 
 
 class Watch(NamedTuple):
-    """What a judgement needs to remember. Each field is a floating scalar."""
+    """What a judgement needs to remember. Each field is a real scalar."""
 
-    value0: jax.Array  # NaN until the first check
-    grad_norm0: jax.Array
-    feasible_value0: jax.Array  # the value at the start's projection, under a constraint
-    best_value: jax.Array
-    best_residual: jax.Array
-    active_at: jax.Array  # the last step that showed progress or lively motion
+    value0: Scalar  # NaN until the first check
+    grad_norm0: Scalar
+    feasible_value0: Scalar  # the value at the start's projection, under a constraint
+    best_value: Scalar
+    best_residual: Scalar
+    active_at: Scalar  # the last step that showed progress or lively motion
 
 
 def is_finite(report: Report) -> jax.Array:

@@ -146,8 +146,8 @@ def _result(fleet: Fleet, grid: Grid, job: Job, interrupt: KeyboardInterrupt | N
     runs = fleet.gather(fleet.groups)
     report, steps = fleet.merge([(run.report, run.step) for run in runs])
     status = fleet.merge([fleet.final_status(run, interrupt) for run in runs])
-    kinds = [jax.tree.map(lambda x: (x.shape[2:], x.dtype), run.kept) for run in runs]
-    state = fleet.merge([run.kept for run in runs]) if all(kind == kinds[0] for kind in kinds) else None
+    kinds = [jax.tree.map(lambda x: (x.shape[2:], x.dtype), run.state) for run in runs]
+    state = fleet.merge([run.state for run in runs]) if all(kind == kinds[0] for kind in kinds) else None
     last = (
         fleet.end if job.tol is None and interrupt is None and fleet.plan.feeder is None else max(int(steps.max()), 0)
     )

@@ -50,7 +50,7 @@ def at(value: ScalarOrSchedule, count: jax.Array, dtype: DTypeLike) -> jax.Array
 
 def check_scalar(name: str, value: ScalarOrSchedule, below: float = np.inf) -> None:
     """Refuse anything but a schedule or one number in [0, below)."""
-    if callable(value):
+    if callable(value) or (type(value) is float and 0 <= value < below):
         return
     wanted = "a finite number >= 0" if below == np.inf else f"a number in [0, {below})"
     _checks.require(name, value, lambda x: (x >= 0) & (x < below), f"{wanted}, or a schedule")

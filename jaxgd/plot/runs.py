@@ -64,7 +64,8 @@ def curves(steps: Any, values: Any, labels: Sequence[str], ax: Any = None) -> An
     for step, value in zip(steps, values, strict=True):
         step = np.asarray(step)
         reached = step.max(0) >= 0
-        lines.append(_band(ax, step.max(0)[reached], np.where(step >= 0, value, np.nan)[:, reached]))
+        marker = "." if reached.sum() < 20 else None  # or a straight line would pass for a measured curve
+        lines.append(_band(ax, step.max(0)[reached], np.where(step >= 0, value, np.nan)[:, reached], marker=marker))
     ax.set(xlabel="step", yscale=_scale(np.concatenate([[], *(np.ravel(value) for value in values)])))
     _legend(ax, lines, labels)
     return ax

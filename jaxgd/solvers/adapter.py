@@ -46,7 +46,7 @@ class Adapter(Solver):
             raise ValueError("optimizer holds a prox inside a chain or wrapper: pass the same one as prox= too")
         if self._differentiates_penalty(state) and (not isinstance(self.prox, Prox) or self.prox.is_constraint):
             raise ValueError(
-                "optimizer cannot apply a prox, and this prox has no penalty to differentiate instead: "
+                "optimizer cannot apply a prox, and a constraint or a custom prox has no penalty to differentiate: "
                 "use gd, heavy_ball or nag, or leave optimizer out"
             )
         return state
