@@ -1,8 +1,12 @@
+import os
+
 import jax
 import matplotlib
 import pytest
 
 matplotlib.use("Agg")
+# Compiling takes most of the suite's time, and this halves it. XLA_FLAGS="" runs the suite on optimised code.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Linear models: weighted mean loss + (l2 / 2) |w|^2 + l1 |w|_1."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,96 +8,295 @@ import numpy as np
 
 from jaxgd import _checks
 from jaxgd._tree import Scalar, Tree, static
-from jaxgd.problems import losses
+from jaxgd.problems import certificate, constants, data, kink, losses
 from jaxgd.problems.base import Problem
-from jaxgd.prox import ElasticNet, ProxFn
+from jaxgd.problems.matrix import Dense, Matrix
+from jaxgd.prox import ElasticNet, ProxFn, penalty
+
+TILE_BYTES = 2**21
+CACHE_BYTES = 2**25
 
 
 class LinearModel(Problem):
-    X: Any
+    """F(params) = weighted mean_i loss(x_i w + b, y_i) + (l2 / 2) |w|^2 + l1 |w|_1.
+
+    `params` has shape (d,) or (d, classes), with the intercept b as one more row. The methods that solvers use take
+    it transposed, as w of shape (outputs, d [+ 1]), and have margins and slopes of shape (outputs, rows).
+    """
+
+    X: Matrix
     y: jax.Array
-    weights: Any
+    weights: jax.Array | None  # of mean 1
+    sizes: jax.Array  # the root mean square of each column
     l2: Scalar
-    l1: Scalar
-    loss: Any
+    l1: Scalar  # None for a constant 0
+    loss: losses.Loss
     intercept: bool = static()
-    classes: tuple = static()
+    outputs: int = static()
+
+    def __repr__(self) -> str:
+        terms = f"l2={self.l2}, l1={0.0 if self.l1 is None else self.l1}, intercept={self.intercept}"
+        return f"{type(self).__name__}({type(self.loss).__name__} loss, X of shape {self.X.shape}, {terms})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the parameters."""
+        return (self.X.shape[1] + self.intercept, self.outputs)[: 1 + (self.outputs > 1)]
 
     @property
     def x0(self) -> jax.Array:
-        outputs = (len(self.classes),) if len(self.classes) > 2 else ()
-        return jnp.zeros((self.X.shape[1] + self.intercept, *outputs), self.X.dtype)
+        return jax.device_put(np.zeros(self.shape, self.y.dtype))
 
     @property
-    def penalised(self) -> jax.Array:
-        return jnp.ones_like(self.x0).at[self.X.shape[1] :].set(0)
+    def penalised(self) -> np.ndarray:
+        """1 for each feature, and 0 for the intercept."""
+        return (np.arange(self.shape[0]) < self.X.shape[1]).astype(self.y.dtype)
 
     @property
     def prox(self) -> ProxFn | None:
-        return None if self.l1 is None else ElasticNet(self.l1 * self.penalised, 0.0)
+        if self.l1 is None:
+            return None
+        spared = 1 if not self.intercept else self.penalised if self.outputs == 1 else self.penalised[:, None]
+        return ElasticNet(self.l1 * spared, 0.0)
 
     @property
     def rows(self) -> Tree:
-        return self.X, self.y, self.weights
+        return self.X.rows, self.y, self.weights
 
     @property
     def certified(self) -> Scalar:
-        return (self.l2 > 0) & (not self.intercept)
+        return self.l2 > 0 if self.l1 is None else (self.l2 > 0) | (self.l1 > 0)
 
     @property
     def keywords(self) -> tuple[str, ...]:
         return "l1", "l2"
 
+    def with_keywords(self, **values: Any) -> Self:
+        return self.replace(**{name: _strength(name, value, self.y.dtype) for name, value in values.items()})
+
+    def weighted(self, x: jax.Array) -> jax.Array:
+        return x if self.weights is None else self.weights * x
+
+    def mean(self, x: jax.Array) -> jax.Array:
+        """The weighted mean over the rows, to the last digit: multiples of a coarse power of 2 add up exactly."""
+        x = self.weighted(x)
+        bound = jax.lax.stop_gradient(jnp.sum(jnp.abs(x), -1, keepdims=True)) * jnp.finfo(x.dtype).eps
+        bits, mantissa = jnp.dtype(f"int{8 * x.dtype.itemsize}"), jnp.finfo(x.dtype).nmant
+        unit = ((bound.view(bits) >> mantissa) + 2 << mantissa).view(x.dtype)
+        coarse = jnp.round(x / unit) * unit
+        return (jnp.sum(coarse, -1) + jnp.sum(x - coarse, -1)) / x.shape[-1]
+
+    def unpack(self, params: jax.Array) -> jax.Array:
+        params = jnp.asarray(params)
+        if params.shape != self.shape:
+            raise ValueError(f"params must have the shape {self.shape} of this problem's x0; got {params.shape}")
+        return params.reshape(len(params), -1).T
+
+    def pack(self, w: jax.Array) -> jax.Array:
+        return w.T.reshape(self.shape)
+
+    def margins(self, w: jax.Array) -> jax.Array:
+        return self.X.times(w[:, :-1]) + w[:, -1:] if self.intercept else self.X.times(w)
+
+    def correlations(self, theta: jax.Array) -> jax.Array:
+        """mean_i theta_i x_i, where the intercept's feature is 1. For theta = l'(z) it is the loss's gradient."""
+        v = self.X.transposed(self.weighted(theta)) / self.X.shape[0]
+        return jnp.concatenate([v, self.mean(theta)[:, None]], 1) if self.intercept else v
+
+    def ridge(self, w: jax.Array) -> jax.Array:
+        """The gradient of the l2 term."""
+        return self.l2 * (w * self.penalised if self.intercept else w)
+
+    def smooth_at(self, w: jax.Array, z: jax.Array) -> jax.Array:
+        return self.mean(self.loss.value(z, self.y)) + jnp.sum(self.ridge(w) * w) / 2
+
+    def value_at(self, w: jax.Array, z: jax.Array) -> jax.Array:
+        """F, given the margins."""
+        return self.smooth_at(w, z) + penalty(self.prox, self.pack(w))
+
+    def _on(self, batch: Tree) -> Self:
+        return self if batch is None else self.replace(X=self.X.select(batch[0]), y=batch[1], weights=batch[2])
+
+    def smooth(self, params: jax.Array, batch: Tree = None) -> jax.Array:
+        model, w = self._on(batch), self.unpack(params)
+        return jnp.mean(model.weighted(self.loss.value(model.margins(w), model.y))) + jnp.sum(self.ridge(w) * w) / 2
+
+    def value_and_grad(self, params: jax.Array, batch: Tree = None) -> tuple[jax.Array, jax.Array]:
+        """Data beyond the cache is taken a tile of rows at a time, so that it is read from memory only once."""
+        on, (n, d) = jax.value_and_grad(self.smooth), self.X.shape
+        size = max(TILE_BYTES // (d * self.y.dtype.itemsize), 64)
+        beyond = n * d * self.y.dtype.itemsize > CACHE_BYTES and n >= 8 * size and jax.default_backend() == "cpu"
+        if batch is not None or not beyond or not isinstance(self.X, Dense) or self.X.sharded:
+            return on(params, batch)
+
+        def add(total: Tree, start: Scalar, size: int) -> Tree:
+            tile = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), self.rows)
+            return jax.tree.map(lambda sum, part: sum + size / n * part, total, on(params, tile))
+
+        first = n % size or size
+        total = add((0, 0), 0, first)
+        return jax.lax.fori_loop(0, (n - first) // size, lambda i, total: add(total, first + i * size, size), total)
+
+    def __call__(self, params: jax.Array) -> jax.Array:
+        w = self.unpack(params)
+        return self.value_at(w, self.margins(w))
+
+    def evaluate(self, params: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        w = self.unpack(params)
+        z = self.margins(w)
+        value, theta = self.smooth_at(w, z), self.loss.slope(z, self.y)
+        v = self.correlations(theta)
+        grad, whole = self.pack(v + self.ridge(w)), value + penalty(self.prox, self.pack(w))
+        model, w, z, whole, theta, v = jax.lax.stop_gradient((self, w, z, whole, theta, v))
+        if (dual := model.dual_point(w, z, theta)) is not theta:
+            theta, v = dual, model.correlations(dual)
+        gap = certificate.duality_gap(model, w, z, whole, theta, v) + certificate.allowance(model, w, z, whole)
+        return value, grad, gap
+
+    def dual_point(self, w: jax.Array, z: jax.Array, theta: jax.Array) -> jax.Array:
+        """Slopes to certify w with, given the loss's own."""
+        if not self.intercept:
+            return theta
+        return theta + self.loss.bend(theta, self.y, certificate.intercept_step(self, theta))
+
     @property
-    def L(self) -> jax.Array:
-        X = jnp.pad(self.X, ((0, 0), (0, int(self.intercept))), constant_values=1)
-        X = X if self.weights is None else X * jnp.sqrt(self.weights)[:, None]
-        return self.loss.smoothness * jnp.linalg.norm(X, 2) ** 2 / len(X) + self.l2
+    def L(self) -> Scalar:
+        """A Lipschitz constant of the gradient of `smooth`: the tight one, rounded up."""
+        if self.loss.smoothness is None:
+            raise AttributeError("the hinge is not smooth, so it has no L; G bounds its subgradients")
+        return self.loss.smoothness * constants.top_eigenvalue(self) + self.l2
 
     @property
     def mu(self) -> Scalar:
-        return 0.0 if self.intercept else self.l2
+        """A constant of strong convexity of `smooth`. It is 0 for a classifier with an intercept."""
+        return constants.strong_convexity(self)
 
-    def smooth(self, params: jax.Array, batch: Tree = None) -> jax.Array:
-        X, y, weights = self.rows if batch is None else batch
-        w = params[: X.shape[1]]
-        z = (X @ w + (params[-1] if self.intercept else 0)).T
-        return jnp.mean(self.loss.value(z, y) * (1 if weights is None else weights)) + self.l2 / 2 * jnp.sum(w**2)
+    @property
+    def R(self) -> Scalar:
+        """A bound on the distance from `x0` to a minimiser; inf where none is known."""
+        return constants.radius(self)
 
-    def evaluate(self, params: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        value, grad = self.value_and_grad(params)
-        least = grad
-        if self.l1 is not None:
-            least = jnp.where(params == 0, jnp.maximum(jnp.abs(grad) - self.l1, 0), grad + self.l1 * jnp.sign(params))
-        return value, grad, jnp.where(self.certified, jnp.sum(least**2) / (2 * self.l2), jnp.inf)
+    @property
+    def G(self) -> Scalar:
+        """A bound on the subgradients of F: everywhere if F is Lipschitz, and else within `R` of `x0`."""
+        return constants.steepest(self)
+
+    def predict(self, params: jax.Array, X: Any) -> Any:
+        """The fitted targets for the rows of X."""
+        return self._scores(params, X)[0]
+
+    def _scores(self, params: jax.Array, X: Any) -> jax.Array:
+        rows = data.matrix(X)
+        if rows.shape[1] != self.X.shape[1]:
+            raise ValueError(f"X must have the {self.X.shape[1]} features of the problem; got shape {rows.shape}")
+        data.column_sizes(rows, None, X)
+        return self.replace(X=rows).margins(self.unpack(params))
 
 
-def _model(loss: Any, X: Any, y: Any, l2: Scalar, l1: Scalar, intercept: bool, weights: Any) -> LinearModel:
-    _checks.nonnegative("l2", l2)
-    _checks.nonnegative("l1", l1)
-    X, classes = jnp.asarray(X, float), ()
-    if not isinstance(loss, losses.Square):
-        labels, y = np.unique(y, return_inverse=True)
-        classes = tuple(labels.tolist())
-        loss, y = (losses.Softmax(), y) if len(classes) > 2 else (loss, 2 * y - 1)
-    weights = None if weights is None else jnp.asarray(weights) / jnp.mean(jnp.asarray(weights))
-    l1 = l1 if _checks.is_tracer(l1) or l1 else None
-    return LinearModel(X, jnp.asarray(y, X.dtype), weights, l2, l1, loss, intercept, classes)
+class Classifier(LinearModel):
+    known: data.Classes | None = static()
+    traced: jax.Array | None  # the two labels, where y was a tracer
+
+    @property
+    def classes(self) -> Any:
+        """The labels in sorted order, which is that of the columns of `params`. Of two, the later one is +1."""
+        return self.traced if self.known is None else np.array(*self.known)
+
+    def predict(self, params: jax.Array, X: Any) -> Any:
+        """The likeliest label for each row of X."""
+        z = self._scores(params, X)
+        index = (z[0] > 0).astype(jnp.int32) if len(z) == 1 else jnp.argmax(z, 0)
+        on_device = _checks.is_tracer(index) or self.known is None or not index.is_fully_addressable
+        return jnp.choose(index, list(self.classes), mode="clip") if on_device else self.classes[np.asarray(index)]
+
+
+class SupportVectorMachine(Classifier):
+    def dual_point(self, w: jax.Array, z: jax.Array, theta: jax.Array) -> jax.Array:
+        return kink.slopes(self, w, z)
+
+    def stationarity(self, params: jax.Array) -> jax.Array:
+        """The equation that gives the minimiser its derivative; the gradient will not do, since it jumps there."""
+        return self.pack(kink.stationarity(self, self.unpack(params)))
+
+
+def _strength(name: str, value: Scalar, dtype: Any) -> Scalar:
+    if type(value) is not float or not 0 <= value < np.inf:
+        _checks.nonnegative(name, value)
+        if np.ndim(value):
+            raise ValueError(f"{name} must be one number; got shape {np.shape(value)}. To try several use jaxgd.sweep")
+    if _checks.is_tracer(value):
+        return value.astype(dtype)
+    if value and not float(np.finfo(dtype).tiny) <= float(value) <= float(np.finfo(dtype).max):
+        raise ValueError(f"{name} is {value:.3g}, which {dtype} cannot hold: {data.X64}")
+    return None if name == "l1" and value == 0 else float(value)
+
+
+def _shared(X: Any, l2: Scalar, l1: Scalar, intercept: bool, sample_weight: Any) -> dict[str, Any]:
+    """The fields that do not depend on the loss."""
+    if intercept not in (False, True):
+        raise TypeError(f"intercept must be True or False; got {intercept!r}")
+    matrix = data.matrix(X)
+    weights, dtype = data.weights(sample_weight, matrix), matrix.values.dtype
+    strengths = {"l2": _strength("l2", l2, dtype), "l1": _strength("l1", l1, dtype)}
+    sizes = data.column_sizes(matrix, weights, X)
+    return {"X": matrix, "weights": weights, "sizes": sizes, "intercept": bool(intercept), **strengths}
+
+
+def _classifier(y: Any, classes: Any, shared: dict[str, Any]) -> dict[str, Any]:
+    y, found = data.labels(y, shared["X"], shared["weights"], classes)
+    known, traced = (found, None) if isinstance(found, data.Classes) else (None, found)
+    count = 2 if known is None else len(known.labels)
+    return shared | {"y": y, "outputs": 1 if count == 2 else count, "known": known, "traced": traced}
 
 
 def least_squares(
     X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar = 0.0, intercept: bool = False, sample_weight: Any = None
 ) -> LinearModel:
-    return _model(losses.Square(), X, y, l2, l1, intercept, sample_weight)
+    """Least squares, ridge, the lasso and the elastic net: the loss is (x w + b - y)^2 / 2.
+
+    Args:
+        X: rows of features: an array, nested lists, a data frame, or a SciPy or JAX sparse matrix.
+        y: one number for each row.
+        l2: the objective gains (l2 / 2) |w|^2.
+        l1: the objective gains l1 |w|_1.
+        intercept: whether to fit an unpenalised b, as the last row of the parameters.
+        sample_weight: one weight >= 0 for each row. A weight of 2 counts as the row twice.
+
+    >>> float(least_squares([[1, 0], [0, 1]], [1, 3])(jnp.array([1.0, 1.0])))
+    1.0
+    """
+    shared = _shared(X, l2, l1, intercept, sample_weight)
+    return LinearModel(y=data.targets(y, shared["X"]), loss=losses.Square(), outputs=1, **shared)
 
 
 def logistic(
-    X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar = 0.0, intercept: bool = False, sample_weight: Any = None
-) -> LinearModel:
-    return _model(losses.Logistic(), X, y, l2, l1, intercept, sample_weight)
+    X: Any,
+    y: Any,
+    *,
+    l2: Scalar = 0.0,
+    l1: Scalar = 0.0,
+    intercept: bool = False,
+    sample_weight: Any = None,
+    classes: Any = None,
+) -> Classifier:
+    """Logistic regression: log(1 + exp(-y (x w + b))) for two classes, and the softmax cross-entropy for more.
+
+    `y` holds labels of any kind that can be sorted. `classes` lists them all, which is needed only if some are absent
+    from `y`, or if `y` is traced and has more than two. The other arguments are those of `least_squares`.
+
+    >>> problem = logistic([[1.0], [-1.0]], ["yes", "no"], l2=0.1)
+    >>> problem.predict(jnp.array([1.0]), [[2.0], [-3.0]]).tolist()
+    ['yes', 'no']
+    """
+    fields = _classifier(y, classes, _shared(X, l2, l1, intercept, sample_weight))
+    return Classifier(loss=losses.Logistic() if fields["outputs"] == 1 else losses.Softmax(), **fields)
 
 
 def hinge(
     X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar = 0.0, intercept: bool = False, sample_weight: Any = None
-) -> LinearModel:
-    return _model(losses.Hinge(), X, y, l2, l1, intercept, sample_weight)
+) -> Classifier:
+    """The support vector machine for two classes: the loss is max(0, 1 - y (x w + b)). Arguments as in `logistic`."""
+    fields = _classifier(y, None, _shared(X, l2, l1, intercept, sample_weight))
+    if fields["outputs"] > 1:
+        raise ValueError(f"y must hold two classes for hinge; got {fields['outputs']}. For more use logistic")
+    return SupportVectorMachine(loss=losses.Hinge(), **fields)

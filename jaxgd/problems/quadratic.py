@@ -9,6 +9,7 @@ import numpy as np
 from jaxgd import _checks
 from jaxgd._tree import Tree, norm
 from jaxgd.problems.base import Problem
+from jaxgd.problems.matrix import full_precision
 
 
 class Quadratic(Problem):
@@ -42,7 +43,7 @@ class Quadratic(Problem):
         return jnp.maximum(values[0] - rounding, 0), values[-1] + rounding
 
     def smooth(self, params: jax.Array, batch: Tree = None) -> jax.Array:
-        return jnp.sum(params * (jnp.matmul(self.A, params, precision="highest") / 2 - self.b))
+        return jnp.sum(params * (jnp.matmul(self.A, params, precision=full_precision()) / 2 - self.b))
 
 
 def quadratic(A: Any, b: Any) -> Quadratic:

@@ -1,0 +1,147 @@
+"""Pruning, iterators, the cost of checkpoints, and sweeps too large for memory at once."""
+
+import functools
+import resource
+import subprocess
+import sys
+import tempfile
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxgd
+from benchmarks import models
+from benchmarks.timing import both, duration, once, race, table
+
+
+def network(n, sizes):
+    return models.classification(n, sizes[0], sizes[-1]), jax.jit(functools.partial(models.mlp_init, sizes=sizes))
+
+
+def pruning():
+    data, init = network(4000, (32, 32, 5))
+    cases = {
+        "MLP 32-32-5, 4000 steps": (models.mlp_loss, init, data, 4000),
+        "logistic, 5000 x 300, 20000 steps": (
+            models.logistic_loss,
+            np.zeros(300),
+            models.classification(5000, 300),
+            20_000,
+        ),
+    }
+    grid, rows = {"learning_rate": np.geomspace(1e-3, 3, 16), "momentum": [0.0, 0.5, 0.8, 0.9]}, []
+    for name, (loss, x0, data, steps) in cases.items():
+        run = functools.partial(jaxgd.sweep, loss, x0, jaxgd.sgd, grid, data=data, batch_size=32, steps=steps, seeds=4)
+        full, pruned = race({"full": run, "pruned": functools.partial(run, prune=True)}, rounds=2).values()
+        with warnings.catch_warnings(action="ignore"):  # of a winner on the edge
+            scores = [timing.answer.best().score for timing in (full, pruned)]
+        seeds = full.answer.score.reshape(-1, 4)
+        noise = seeds[seeds.mean(1).argmin()].std(ddof=1)
+        rows.append(
+            [
+                name,
+                both(full),
+                both(pruned),
+                f"{full.warm / pruned.warm:.1f}x",
+                f"{scores[0]:.4f} +- {noise:.4f}",
+                f"{scores[1]:.4f}",
+            ]
+        )
+    print(table(["64 settings x 4 seeds", "Full", "Pruned", "Ratio", "Best score, +- over seeds", "Pruned"], rows))
+
+
+def iterator(sizes, batch_size, steps):
+    data, init = network(4096, sizes)
+    (X, y), x0, tx = map(np.asarray, data), init(jax.random.key(0)), optax.sgd(0.01, 0.9)
+    step = jax.jit(functools.partial(models.optax_step, tx, models.mlp_loss))
+
+    def batches():
+        for t in range(steps):
+            rows = slice(first := t * batch_size % len(X), first + batch_size)
+            yield X[rows], y[rows]
+
+    def loop():
+        params, state = x0, tx.init(x0)
+        for batch in batches():
+            params, state = step(params, state, batch)
+        return params
+
+    def ours():
+        return jaxgd.minimize(models.mlp_loss, x0, jaxgd.sgd(0.01, 0.9), data=batches(), steps=steps).params
+
+    ours, peer = race({"ours": ours, "loop": loop}, rounds=3).values()
+    np.testing.assert_allclose(*(models.mlp_loss(timing.answer, data) for timing in (ours, peer)), rtol=0.02)
+    return [
+        f"MLP {'-'.join(map(str, sizes))}, batches of {batch_size}",
+        both(ours),
+        both(peer),
+        f"{peer.warm / ours.warm:.1f}x",
+    ]
+
+
+def iterators():
+    rows = [iterator((20, 16, 3), 16, 5000), iterator((64, 32, 10), 32, 5000), iterator((64, 128, 128, 10), 64, 2000)]
+    print(table(["Fed by an iterator", "jaxgd", "Python loop", "Ratio"], rows))
+
+
+def checkpoints():
+    """Two runs of a minute differ by more than 3% by chance, so this times what happens between the chunks instead."""
+    from jaxgd.drivers.host import Driver
+
+    data, init = network(4096, (64, 256, 256, 10))
+    run = functools.partial(jaxgd.minimize, models.mlp_loss, init, jaxgd.nag(1e-3, 0.9), data=data, batch_size=64)
+    run(steps=100)
+    steps, advance, inside = int(60 * 10_000 / once(lambda: run(steps=10_000))[0]), Driver._advance, []
+
+    def timed(*args, **options):
+        seconds, answer = once(lambda: advance(*args, **options))
+        inside.append(seconds)
+        return answer
+
+    Driver._advance = timed
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = once(lambda: run(steps=steps, checkpoint=folder, progress=True))[0]
+    Driver._advance, outside = advance, seconds - sum(inside)
+    print(
+        f"Checkpoints, the import of orbax and the progress bar took {duration(outside)} of {duration(seconds)}: {outside / seconds:.1%}."
+    )
+
+
+def many_lanes():
+    rates = {"learning_rate": np.geomspace(1e-4, 1, 2500)}
+    data = models.classification(2000, 50)
+    return jaxgd.sweep(
+        models.logistic_loss, np.zeros(50), jaxgd.heavy_ball, rates, data=data, batch_size=32, steps=2000, seeds=4
+    )
+
+
+def wide_activations():
+    data, init = network(50_000, (16, 512, 4))  # the hidden layer alone is 102 MB for each lane
+    return jaxgd.sweep(models.mlp_loss, init, jaxgd.gd, {"learning_rate": jnp.logspace(-3, 0, 512)}, data=data, steps=1)
+
+
+def large_sweeps():
+    rows = []
+    for name, job in (
+        ("10,000 lanes, 2000 steps", "many_lanes"),
+        ("512 lanes with 52 GB of activations, 1 step", "wide_activations"),
+    ):
+        seconds, peak = map(float, subprocess.check_output([sys.executable, "-m", "benchmarks.training", job]).split())
+        rows.append([name, duration(seconds), f"{peak / 1e6:.1f} GB"])
+    print(table(["Large sweep", "First call", "Peak memory of the process"], rows))
+
+
+def main():
+    for part in (pruning, iterators, checkpoints, large_sweeps):
+        part()
+        print()
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        main()
+    else:  # one job in a process of its own, for its peak memory
+        print(once(globals()[sys.argv[1]])[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

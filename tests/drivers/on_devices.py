@@ -1,0 +1,111 @@
+"""Checks that need several devices, which must be set up before JAX starts. `test_devices.py` runs this file."""
+
+import sys
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxgd
+from jaxgd.drivers import host, program
+from tests.drivers.common import DATA, W0, X, Y, squares
+
+RATES = {"learning_rate": [0.001, 0.003, 0.01, 0.02, 0.03]}
+
+
+def shard(x, mesh, *spec):
+    return jax.make_array_from_callback(x.shape, NamedSharding(mesh, P(*spec)), lambda index: x[index])
+
+
+def run(data, x0=W0, f=squares, steps=40, **options):
+    return jaxgd.minimize(f, x0, jaxgd.nag(0.05, 0.5), data=data, steps=steps, **options)
+
+
+def swept(data, **options):
+    return jaxgd.sweep(squares, W0, jaxgd.heavy_ball, RATES, data=data, batch_size=8, steps=40, seeds=3, **options)
+
+
+def close(a, b):
+    np.testing.assert_allclose(a.params, b.params, atol=1e-5)
+    np.testing.assert_allclose(a.history["value"], b.history["value"], rtol=1e-4)
+
+
+def sweep_uses_every_device():
+    used, drive = set(), host.Driver.drive
+
+    def spy(self, checkpoint):
+        interrupt = drive(self, checkpoint)
+        used.update(*(group.run.status.devices() for group in self.groups))
+        return interrupt
+
+    host.Driver.drive = spy
+    lanes = swept(DATA)
+    assert len(used) == 4
+    for i, seed in ((0, 0), (4, 2), (3, 1)):
+        optimizer = jaxgd.heavy_ball(RATES["learning_rate"][i])
+        alone = jaxgd.minimize(squares, W0, optimizer, data=DATA, batch_size=8, steps=40, seed=seed)
+        np.testing.assert_allclose(lanes.params[i, seed], alone.params, atol=1e-5)
+
+
+def data_stays_sharded(mesh):
+    data, call, texts = tuple(shard(x, mesh, "x") for x in DATA), program.Program.__call__, []
+
+    def spy(self, job, *arrays):
+        if len(arrays) == 3 and not texts:
+            texts.append(self.run.lower(self.captured, job.traced, *arrays).compile().as_text())
+        return call(self, job, *arrays)
+
+    for options in ({}, {"batch_size": 8}):
+        wanted, program.Program.__call__ = run(DATA, **options), spy
+        close(run(data, **options), wanted)
+        program.Program.__call__, text = call, texts.pop()
+        assert "f32[50,4]" in text
+        assert "f32[200,4]" not in text
+    close(run(data, batch_size=5, sampling="epochs"), run(DATA, batch_size=5, sampling="epochs"))
+    found = jaxgd.minimize(jaxgd.problems.least_squares(*data, l2=0.1))
+    np.testing.assert_allclose(found.params, np.linalg.solve(X.T @ X / 200 + 0.1 * np.eye(4), X.T @ Y / 200), atol=1e-3)
+
+
+def state_is_sharded_as_the_parameters(mesh):
+    def f(x):
+        return sum(jnp.sum((leaf - 1) ** 2) for leaf in x)
+
+    x0 = [shard(np.arange(8, dtype=np.float32), mesh, "x") for _ in range(3)]
+    with tempfile.TemporaryDirectory() as folder:
+        run(None, x0, f, steps=7, checkpoint=folder)
+        results = run(None, x0, f, checkpoint=folder), jaxgd.minimize(f, x0, prox=jaxgd.prox.l1(0.0))
+    for result in results:
+        np.testing.assert_allclose(result.params[0], 1, atol=0.01)
+        buffers = [x for x in jax.tree.leaves((result.params, result.state)) if x.ndim]
+        assert len(buffers) >= 9
+        assert all(x.sharding.is_equivalent_to(x0[0].sharding, 1) for x in buffers)
+
+
+def four_devices(kind):
+    jax.config.update("jax_num_cpu_devices", 4)
+    mesh = jax.make_mesh((4,), ("x",), (AxisType[kind],))
+    data_stays_sharded(mesh)
+    state_is_sharded_as_the_parameters(mesh)
+    if kind == "Auto":
+        sweep_uses_every_device()
+    else:
+        with jax.set_mesh(mesh):
+            close(swept(tuple(shard(x, mesh, "x") for x in DATA)), swept(DATA))
+
+
+def two_processes(address, index, folder):
+    options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+    jax.distributed.initialize(address, num_processes=2, process_id=int(index), **options)
+    mesh = jax.make_mesh((2,), ("x",))
+    data = tuple(shard(x, mesh, "x") for x in DATA)
+    assert not data[0].is_fully_addressable
+    run(data, steps=15, checkpoint=folder)
+    close(run(data, checkpoint=folder), run(DATA))
+    close(swept(data), swept(DATA))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
