@@ -51,7 +51,7 @@ def default_tolerances(certified: Scalar, now: Report, value0: jax.Array, grad_n
     A gap is relative to the value. A gradient norm is absolute, unless it starts below 1.
     """
     eps = precision(now.params)
-    size = jnp.maximum(jnp.abs(now.value), 1e-3 * jnp.abs(value0))
-    gap, norm = (1e-6, 1e-5) if eps > 1e-10 else (1e-11, 1e-9)
-    aim = jnp.where(certified, gap * size, norm * jnp.minimum(grad_norm0, 1))
-    return aim, jnp.where(certified, 100 * gap * size, 100 * norm)
+    size = jnp.maximum(jnp.abs(now.value), 1e-2 * jnp.minimum(jnp.abs(value0), 1))
+    gap, norm = (4e-6, 1e-5) if eps > 1e-10 else (1e-11, 1e-9)
+    aim = jnp.where(certified, gap * jnp.abs(now.value), norm * jnp.minimum(grad_norm0, 1))
+    return aim, jnp.where(certified, 25 * gap * size, 100 * norm)
