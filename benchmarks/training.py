@@ -106,7 +106,8 @@ def checkpoints():
         seconds = once(lambda: run(steps=steps, checkpoint=folder, progress=True))[0]
     Driver._advance, outside = advance, seconds - sum(inside)
     print(
-        f"Checkpoints, the import of orbax and the progress bar took {duration(outside)} of {duration(seconds)}: {outside / seconds:.1%}."
+        f"Checkpoints, the import of orbax and the progress bar took {duration(outside)} "
+        f"of a run of {duration(seconds)}: {outside / seconds:.1%}."
     )
 
 

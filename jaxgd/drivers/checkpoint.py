@@ -1,9 +1,11 @@
 """Saving a run in a folder, and going on from it. orbax owns the files, and makes each save atomic.
 
 A save is the orbax step `step_<t>`, with two items. `about` is JSON: the format's version, the digests of the run's
-inputs, and the shape and digest of each array. `arrays` holds the leaves of the carry and of the history, by number.
+inputs, the shape of each array, and digests of the arrays and of itself. `arrays` holds the leaves of the carry and of
+the history, by number.
 """
 
+import json
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -31,8 +33,16 @@ def _raw(tree: Tree) -> list[Any]:
     return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)]
 
 
+def _spans_devices(x: Any) -> bool:
+    return isinstance(x, jax.Array) and devices.is_sharded(x)
+
+
 def _layout(arrays: list[Any]) -> list[Any]:
     return [[list(x.shape), x.dtype.name] for x in arrays]
+
+
+def _seal(about: dict[str, Any]) -> str:
+    return identity.digest(json.dumps(about, sort_keys=True))
 
 
 class Checkpoint:
@@ -42,7 +52,7 @@ class Checkpoint:
         except ImportError as error:
             raise ImportError("checkpoint needs orbax: pip install orbax-checkpoint") from error
         self.ocp, self.folder = ocp, Path(folder).expanduser().resolve()
-        self.about = {"format": FORMAT, "facts": facts, "build": identity.build(), "code": code}
+        self.about: dict[str, Any] = {"format": FORMAT, "facts": facts, "build": identity.build(), "code": code}
         self.saved_at, self.due = -1, 0.0
 
     def _manager(self, **options: Any) -> Any:
@@ -61,9 +71,10 @@ class Checkpoint:
         began, args = time.perf_counter(), self.ocp.args
         carry, rows = _raw(snapshot), jax.tree.leaves(history.table)
         about = self.about | {"step": t, "every": history.every, "carry": _layout(carry), "history": _layout(rows)}
-        about["digest"] = identity.digest((about, carry, rows))
+        about["arrays"] = identity.digest(carry + rows)
+        about["digest"] = _seal(about)
         # orbax takes no array of size 0, nor one that only this process of several can see.
-        arrays = {str(i): x if devices.is_sharded(x) else np.asarray(x) for i, x in enumerate(carry + rows) if x.size}
+        arrays = {str(i): x if _spans_devices(x) else np.asarray(x) for i, x in enumerate(carry + rows) if x.size}
         with self._manager(max_to_keep=1, cleanup_tmp_directories=True) as manager:
             manager.save(t, args=args.Composite(about=args.JsonSave(about), arrays=args.PyTreeSave(arrays)), force=True)
         self.saved_at, now = t, time.perf_counter()
@@ -88,8 +99,8 @@ class Checkpoint:
         if t > end:
             raise self._refuse(f"is already at step {t}, past steps={end}, which counts the steps saved")
         arrays = self._arrays(t, about, templates)
-        if about.pop("digest") != identity.digest((about, arrays)) or about["step"] != t:
-            raise self._refuse("is damaged: its contents do not match their digest")
+        if about["arrays"] != identity.digest(arrays) or about["step"] != t:
+            raise self._refuse("is damaged: its arrays do not match their digest")
 
         leaves, structure = jax.tree.flatten(snapshot)
         keyed = (
@@ -111,8 +122,8 @@ class Checkpoint:
         """Refuse a checkpoint of another format or another run."""
         if isinstance(about, dict) and about.get("format", FORMAT) != FORMAT:
             raise self._refuse(f"has format {about['format']}, and this jaxgd reads format {FORMAT}: upgrade jaxgd")
-        if not isinstance(about, dict) or about.keys() != {*self.about, "step", "every", "carry", "history", "digest"}:
-            raise self._refuse("is damaged: its description is incomplete")
+        if not isinstance(about, dict) or about.pop("digest", None) != _seal(about):
+            raise self._refuse("is damaged: its description does not match its digest")
         if about["facts"].keys() != self.about["facts"].keys():
             raise self._refuse("belongs to another run: one is a sweep, and one is not")
         differing = [name for name, value in self.about["facts"].items() if about["facts"][name] != value]
@@ -132,7 +143,7 @@ class Checkpoint:
         wanted |= {
             str(i): ocp.ArrayRestoreArgs(sharding=x.sharding)
             for i, x in enumerate(templates)
-            if x.size and devices.is_sharded(x)
+            if x.size and _spans_devices(x)
         }
         read = self._read(t, arrays=ocp.args.PyTreeRestore(wanted, restore_args=wanted))["arrays"]
         return [read[str(i)] if str(i) in read else np.zeros(*each) for i, each in enumerate(layout)]

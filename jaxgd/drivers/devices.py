@@ -20,10 +20,11 @@ def workers() -> int:
 
 
 def is_sharded(tree: Tree) -> bool:
-    """Whether any array lies on more than one device."""
-    return jax.device_count() > 1 and any(
-        isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in jax.tree.leaves(tree)
-    )
+    """Whether any array lies on more than one device, or a mesh is in force so that every result will."""
+    if jax.device_count() == 1:
+        return False
+    spread = (isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in jax.tree.leaves(tree))
+    return any(spread) or not jax.sharding.get_abstract_mesh().empty
 
 
 def agreed(value: T, shared: bool) -> T:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._tree import Tree
-from jaxgd.drivers import devices
+from jaxgd.drivers import devices, halving
 from jaxgd.drivers.grid import Lanes
 from jaxgd.drivers.history import History
 from jaxgd.drivers.host import Driver, Group, in_parallel
@@ -118,8 +118,7 @@ class Fleet(Driver):
             self.family_of[family.ids], self.place_of[family.ids] = i, np.arange(len(family.ids))
         self.active = np.ones(settings, bool)  # the settings that are in groups
         self.held: list[Run] = []  # for each family, its carries when it was last regrouped
-        halvings = min(max(math.ceil(math.log2(settings / 4)), 1), 6) if prune and settings > 2 else 0
-        self.rungs = sorted({plan.steps >> k for k in range(1, halvings + 1)} - {0})
+        self.rungs = halving.rungs(settings, plan.steps) if prune else []
         self.passed = 0  # of the rungs
         self.old_scores = np.zeros((self.seeds, settings))  # at the last of those
         self.sharded = devices.is_sharded(job)
@@ -210,15 +209,14 @@ class Fleet(Driver):
         return self.rungs[self.passed] if self.passed < len(self.rungs) else self.end
 
     def pause(self) -> None:
-        """Successive halving: keep the better half of the settings, and regroup so that the rest cost nothing."""
+        """Stop the settings that lose at this rung, and regroup so that they cost nothing."""
         ended = self.ended()
         runs, last = self.gather(self.groups), self.gather(ended)
         scores = self.scores(ended, last)
-        mean = np.where(self.active, np.nan_to_num(scores, nan=np.inf, posinf=np.inf).mean(0), np.inf)
-        best = np.argsort(mean, kind="stable")[: max(math.ceil(len(mean) / 2 ** (self.passed + 1)), 2)]
-        active = (
-            np.isin(np.arange(len(mean)), best[np.isfinite(mean[best])]) if np.isfinite(mean).any() else self.active
-        )
+        now = np.where(self.active & np.isfinite(scores).all(0), scores.mean(0), np.inf)
+        active = self.active
+        if self.passed and np.isfinite(now).any():
+            active = halving.survivors(self.old_scores.mean(0), now, self.passed, len(self.rungs) - self.passed)
         for family, run, end in zip(self.families, runs, last, strict=True):
             dropped = (run.status == RUNNING) & ~active[family.ids]
             end.status[dropped & np.isin(end.status, (Status.FINISHED, Status.OUT_OF_STEPS))] = Status.PRUNED

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import optax
 from jaxgd._tree import Tree
 from jaxgd.drivers.batches import Minibatches
 from jaxgd.drivers.job import Job
+from jaxgd.drivers.program import pack, program
 
 
 def _array_digest(x: Any) -> int:
@@ -45,7 +46,8 @@ def facts(jobs: list[Job], record_every: int | None, more: dict[str, Tree]) -> d
     """A digest of each input whose numbers can be read."""
     job, source = jobs[0], jobs[0].source
     named = {
-        "data": (source.data, job.objective.problem),
+        "data": source.data,
+        "problem's data or constants": (job.objective.f, job.objective.view.arrays),
         "args": job.objective.args,
         "optimizer's hyperparameters": [job.optimizer for job in jobs],
         "prox": job.prox,
@@ -62,20 +64,24 @@ def build() -> str:
     return _hash(repr([jax.__version__, optax.__version__, *(path.read_text("utf-8") for path in sources)]))
 
 
-def code(jobs: Iterable[Job], params: Tree) -> dict[str, str]:
-    """A digest of what the functions compute, the numbers hidden in their closures included."""
+def _objective(job: Job, x: Tree) -> Tree:
+    return job.bound.whole(x)
 
-    def traced(f: Callable[..., Tree], *args: Tree) -> str:
-        closed = jax.make_jaxpr(f)(*args)
-        return str(closed.jaxpr) + digest(closed.consts)
 
-    def step(job: Job, x: Tree) -> Tree:
-        solver = job.solver()
-        return solver.step(solver.init(x), *job.bound.reporting)
+def _optimizer(job: Job, x: Tree) -> Tree:
+    return job.solver().step(job.solver().init(x), *job.bound.reporting)
 
-    found: dict[str, list[str]] = {"objective": [], "optimizer": [], "record": []}
-    for job in jobs:
-        found["objective"].append(traced(lambda x, job=job: job.replace().bound.whole(x), params))
-        found["optimizer"].append(traced(lambda x, job=job: step(job.replace(), x), params))
-        found["record"].append(traced(lambda x, job=job: job.record and job.record(job.objective.view(x)), params))
-    return {name: _hash("".join(texts)) for name, texts in found.items()}
+
+def _record(job: Job, x: Tree) -> Tree:
+    return job.record and job.record(job.objective.view(x))
+
+
+def code(jobs: list[Job], params: Tree) -> dict[str, str]:
+    """A digest of what each function computes, the numbers hidden in its closure included."""
+
+    def text(f: Callable[..., Tree], job: Job) -> str:
+        traced = program(f, pack(job), params)
+        return str(traced.jaxpr) + digest(traced.captured)
+
+    parts = {"objective": _objective, "optimizer": _optimizer, "record": _record}
+    return {name: _hash("".join(text(f, job) for job in jobs)) for name, f in parts.items()}

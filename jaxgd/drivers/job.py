@@ -1,7 +1,6 @@
 """One lane of a run: how it starts, takes a step, and is checked."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -45,7 +44,7 @@ class Job(Node):
         """f(job, *trees) for each lane. Here there is one; a sweep's `Lanes` has the same method."""
         return f(self, *trees)
 
-    @cached_property
+    @property
     def bound(self) -> Objective:
         """The objective, knowing the batch and the key to report on."""
         key = key_for(self.seed, "reporting") if self.objective.takes_key else None

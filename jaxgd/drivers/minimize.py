@@ -159,7 +159,8 @@ def _traced(job: Job, plan: inputs.Plan, params: Tree, earlier: Result | None) -
     _check_columns(whole.shapes[1], earlier)
     run, history = whole(*arguments) if job.tol is None else whole.as_constant(*arguments)
     if job.tol is not None:
-        x, value = differentiable(job.bound, job.the_prox(), *run.report[:2], run.status == Status.CONVERGED)
+        solved = run.status == Status.CONVERGED
+        x, value = differentiable(job.bound, job.the_prox(), run.report.params, run.report.value, solved)
         run = run._replace(report=run.report._replace(params=x, value=value))
     if earlier is not None:
         repeated = 1 if job.tol is None else 0  # to `tol`, the first row is the start only until a check takes its slot

@@ -119,11 +119,21 @@ def _hashes(value: Any) -> bool:
         return False
 
 
+def _mesh_of(tree: Tree) -> Any:
+    """The mesh in force; else that of an argument with Explicit axes, whose gradients JAX cannot take without it."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
+    current = jax.sharding.get_abstract_mesh()
+    return next((mesh for mesh in meshes if mesh.explicit_axes), current) if current.empty else current
+
+
 class Program:
     """f(job, *arrays), traced for one structure and one set of shapes."""
 
     def __init__(self, f: Callable[..., Tree], job: Packed, *arrays: Tree) -> None:
-        closed, self.shapes = jax.make_jaxpr(lambda job, *rest: f(job.unpack(), *rest), return_shape=True)(job, *arrays)
+        mesh = _mesh_of((job, arrays))
+        with jax.sharding.use_abstract_mesh(mesh):
+            trace = jax.make_jaxpr(lambda job, *rest: f(job.unpack(), *rest), return_shape=True)
+            closed, self.shapes = trace(job, *arrays)
         self.jaxpr, self.captured = closed.jaxpr, list(closed.consts)
         self.reusable = not any(map(is_tracer, self.captured))
         if self.reusable:
@@ -132,10 +142,11 @@ class Program:
         structure = jax.tree.structure(self.shapes)
 
         def run(captured: list[Any], *inputs: Tree) -> Tree:
-            return structure.unflatten(jax.core.eval_jaxpr(closed.jaxpr, captured, *jax.tree.leaves(inputs)))
+            with jax.sharding.use_abstract_mesh(mesh):
+                return structure.unflatten(jax.core.eval_jaxpr(closed.jaxpr, captured, *jax.tree.leaves(inputs)))
 
         run.__name__ = f"jaxgd_{getattr(f, '__name__', 'program')}"
-        self.run = jax.jit(run)
+        self.run = jax.jit(run, keep_unused=not mesh.empty)  # the arguments bring the mesh's devices
         self.pace = 1.0  # the steps that fill one chunk's time, as last measured
 
     def __call__(self, job: Packed, *arrays: Tree) -> Any:
@@ -153,7 +164,7 @@ def _kind(leaf: Any) -> Hashable:
     """What a trace knows of a leaf. It is `jax.typeof`, at a tenth of the cost."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.shape, leaf.dtype
-    return getattr(leaf, "aval", type(leaf))
+    return getattr(leaf, "aval", None) or type(leaf).__name__
 
 
 def program(f: Callable[..., Tree], job: Packed, *arrays: Tree) -> Program:

@@ -47,7 +47,7 @@ def sweep(
             `l2` for a linear model). Numbers are mapped; what cannot be traced is looped over.
         seeds: a count n, for 0 .. n - 1, or a list.
         score: `score(params)`, lower is better. By default the value of the objective.
-        prune: drop the worse half of the settings at each of the steps ..., steps / 8, steps / 4, steps / 2.
+        prune: drop half of the settings at each of the steps ..., steps / 8, steps / 4, steps / 2.
         **as_in_minimize: `args`, `prox`, `data`, `batch_size`, `sampling`, `steps`, `tol`, `record`,
             `record_every`, `progress` and `checkpoint`.
 

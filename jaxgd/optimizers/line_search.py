@@ -36,7 +36,7 @@ class Backtracking(Node):
         value: Scalar = None,
         value_fn: Callable[[Tree], jax.Array] | None = None,
         grad: Tree = None,
-        **_: Any,
+        **ignored: Any,
     ) -> tuple[jax.Array, SearchState, jax.Array]:
         """The step, the next state, and whether a step was found.
 
@@ -69,7 +69,7 @@ class Backtracking(Node):
             ratio = jnp.where(allowed == 0, 1, bregman / allowed)
             return jnp.where(jnp.isfinite(f_z) & jnp.isfinite(allowed), ratio, jnp.nan).astype(dtype)
 
-        def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def attempt(carry: Any) -> Any:
             trials, eta, _ = carry
             eta = jnp.where(trials == 0, eta, eta * self.shrink).astype(dtype)
             return trials + 1, eta, jax.lax.stop_gradient(curvature(eta))

@@ -9,14 +9,14 @@ import optax
 from jaxgd import _checks
 from jaxgd._tree import Tree, map_present, real_dtype, total
 from jaxgd.optimizers.points import overlay
-from jaxgd.optimizers.rule import Rule, ScalarOrSchedule, at, check_scalar, copy, need_params, store, trainable
+from jaxgd.optimizers.rule import Rule, ScalarOrSchedule, at, check_scalar, need_params, store, trainable, zeros
 from jaxgd.prox import ProxFn, simplex
 
 
 class MirrorState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # optax's name for t
     step_size: jax.Array  # the latest eta
-    log_weights: Tree  # log x_t, so a weight that has underflowed can come back
+    log_weights: Tree  # log x_t from t = 1 on, so a weight that has underflowed can come back
 
     def eval_params(self, params: Tree) -> Tree:
         return overlay(params, self.log_weights, lambda x, log_x: jnp.where(self.count == 0, x, jnp.exp(log_x)))
@@ -38,12 +38,16 @@ class Mirror(Rule):
         check_weights("params", params)
         count = jnp.zeros((), jnp.int32)
         eta = at(self.learning_rate, count, real_dtype(trainable(params)))
-        return MirrorState(count, eta, jax.tree.map(jnp.log, copy(params)))
+        return MirrorState(count, eta, zeros(params))
 
     def update(self, updates: Tree, state: MirrorState, params: Tree = None, **_: Any) -> tuple[Tree, MirrorState]:
         need_params(params, updates, "mirror_descent")
         eta = at(self.learning_rate, state.count, state.step_size.dtype)
-        z = map_present(lambda g, log_x: log_x - eta * g, updates, state.log_weights)
+
+        def descend(g: jax.Array, x: jax.Array, log_x: jax.Array) -> jax.Array:
+            return jnp.where(state.count == 0, jnp.log(jnp.asarray(x, log_x.dtype)), log_x) - eta * g
+
+        z = map_present(descend, updates, params, state.log_weights)
         top = optax.tree.max(z)
         z = jax.tree.map(lambda z: z - top, z)
         log_sum = jnp.log(total(jax.tree.map(jnp.exp, z)))

@@ -87,8 +87,8 @@ class Momentum(Rule):
         x = None if self.prox is None else copy(params)
         used = self.coefficients(MomentumState(count, eta, None, gamma, delta, theta, x, search))
         velocity = None if used.beta is None else zeros(params, self.accumulator_dtype)
-        kept = map_present(lambda _, value: value, (used.gamma, used.delta, used.theta), (gamma, delta, theta))
-        return MomentumState(count, eta, velocity, *kept, x, search)
+        gamma, delta, theta = map_present(lambda _, x: x, (used.gamma, used.delta, used.theta), (gamma, delta, theta))
+        return MomentumState(count, eta, velocity, gamma, delta, theta, x, search)
 
     def update(self, updates: Tree, state: MomentumState, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         if self.prox is not None or state.search is not None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgd._tree import Tree, map_present
+from jaxgd._tree import Tree
 
 
 def find_states(state: optax.OptState, having: str) -> list[Any]:
@@ -19,15 +19,18 @@ def find_states(state: optax.OptState, having: str) -> list[Any]:
     return [node for node in jax.tree.leaves(state, is_leaf=found) if found(node)]
 
 
-def overlay(params: Tree, buffers: Tree, f: Callable[[Any, jax.Array], jax.Array] = lambda _, x: x) -> Tree:
+def overlay(params: Tree, buffers: Tree, f: Callable[[Any, jax.Array], jax.Array]) -> Tree:
     """`params` with f(leaf, buffer) in place of each floating leaf that has a buffer, not None or a mask."""
 
-    def pick(leaf: Any, buffer: Any) -> Any:
-        if not hasattr(buffer, "dtype") or not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
+    def is_gap(node: Any) -> bool:
+        return node is None or isinstance(node, optax.MaskedNode)
+
+    def pick(buffer: Any, leaf: Any) -> Any:
+        if is_gap(buffer) or leaf is None or not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
             return leaf
         return jnp.asarray(f(leaf, buffer), jnp.result_type(leaf))
 
-    return map_present(pick, params, buffers)
+    return jax.tree.map(pick, buffers, params, is_leaf=is_gap)
 
 
 def eval_params(state: optax.OptState, params: Tree) -> Tree:

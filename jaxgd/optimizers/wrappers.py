@@ -35,7 +35,7 @@ class Wrapper(Rule):
 
     def own_prox(self) -> ProxFn | None:
         rule = rule_of(self.inner)
-        return rule and rule.own_prox()
+        return None if rule is None else rule.own_prox()
 
     def with_prox(self, prox: ProxFn) -> Rule:
         rule = rule_of(self.inner)

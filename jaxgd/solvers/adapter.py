@@ -1,6 +1,6 @@
 """Any optax optimizer as a solver, and the choice of one where the user named none."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -106,7 +106,7 @@ def gradient_mapping(prox: ProxFn, x: Tree, grad: Tree, eta: Scalar) -> Tree:
 def prox_of(objective: Objective, optimizer: optax.GradientTransformation | None, prox: ProxFn | None) -> list[ProxFn]:
     """The proxes that the problem, the argument and the rule bring. They must all be the same one."""
     rule = optimizer and rule_of(optimizer)
-    found = (objective.problem and objective.problem.prox, prox, rule and rule.own_prox())
+    found: Any = (objective.problem and objective.problem.prox, prox, rule and rule.own_prox())
     return [p for p in found if p is not None]
 
 

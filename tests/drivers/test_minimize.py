@@ -237,7 +237,7 @@ def test_a_rebound_number_is_seen():
     def f(x):
         return (x - center) ** 2
 
-    for center in (1, 2.5, jnp.array(4.0)):  # noqa: B007
+    for center in (1, 2.5, jnp.array(4.0)):
         assert minimize(f, 0.0, gd(0.5), steps=1).params == center
 
 

@@ -1,4 +1,4 @@
-"""Networks on scikit-learn's digits, through the drivers. `docs/training.md` has the hand-written loops, and runs too."""
+"""Networks on scikit-learn's digits, through the drivers. The manual's tests run the hand-written loops."""
 
 import equinox as eqx
 import flax.linen as nn

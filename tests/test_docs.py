@@ -1,0 +1,62 @@
+"""The manual runs, names everything, and describes the layout truly."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+import jaxgd
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LAYERS = [
+    "__main__",
+    "drivers",
+    "plot",
+    "theory",
+    "solvers",
+    "problems",
+    "optimizers",
+    "prox",
+    "schedules",
+    "_tree",
+    "_checks",
+]
+
+
+@pytest.mark.manual
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_snippets_run_and_links_resolve(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
+    for snippet in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        exec(compile(snippet, page.name, "exec"), namespace)
+    plt.close("all")
+    links = re.findall(r"\]\((?!http)([\w./-]+)(?:#[\w-]+)?\)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("module", [jaxgd, jaxgd.prox, jaxgd.schedules, jaxgd.problems, jaxgd.theory, jaxgd.plot])
+def test_reference_has_every_public_name(module):
+    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    assert [name for name in module.__all__ if not re.search(rf"`(jaxgd\.)?{name}\b", reference)] == []
+
+
+def test_imports_point_down():
+    upward = []
+    for path in (ROOT / "jaxgd").rglob("*.py"):
+        own = path.relative_to(ROOT / "jaxgd").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if own in LAYERS and isinstance(node, ast.ImportFrom) and node.module.startswith("jaxgd"):
+                layers = node.module.split(".")[1:2] or [alias.name for alias in node.names]
+                upward += [(path.name, layer) for layer in layers if LAYERS.index(layer) < LAYERS.index(own)]
+    assert upward == []
+
+
+def test_import_leaves_the_heavy_libraries_alone():
+    code = "import sys, jaxgd; print([m for m in ('matplotlib', 'pandas', 'orbax', 'tqdm', 'sklearn') if m in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "[]"
