@@ -37,7 +37,7 @@ def slot(t: Scalar, every: Scalar) -> Scalar:
 
 
 def in_pieces(total: Scalar, size: int | None, body: Callable[[Tree, Scalar, Scalar], Tree], carry: Tree) -> Tree:
-    """carry = body(carry, offset, length) over pieces of up to `size`. A concrete total gives scans, which `grad` takes."""
+    """carry = body(carry, offset, length) over pieces of up to `size`. A concrete total gives scans, for `grad`."""
     if size is None:
         return body(carry, 0, total)
     if not isinstance(total, int):

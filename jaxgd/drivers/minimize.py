@@ -16,7 +16,7 @@ from jaxgd.drivers.checkpoint import open_checkpoint
 from jaxgd.drivers.history import History, check_size
 from jaxgd.drivers.host import Driver, Group
 from jaxgd.drivers.job import Job, Row, Run
-from jaxgd.drivers.loop import advance, advance_fixed, slot, spacing_at
+from jaxgd.drivers.loop import advance, advance_fixed, slot
 from jaxgd.drivers.program import pack, program, under_trace
 from jaxgd.drivers.result import Result, complain
 from jaxgd.drivers.status import Status
@@ -86,10 +86,7 @@ def minimize(
     job = inputs.check_method(job, params)
     if traced:
         return _traced(job, plan, params, earlier)
-    result, interrupt = _eager(job, plan, params, earlier)
-    if interrupt is not None:
-        interrupt.result = result  # type: ignore[attr-defined]
-        raise interrupt
+    result = _eager(job, plan, params, earlier)
     complain(result, job.tol, throw)
     return result
 
@@ -117,24 +114,22 @@ def _result(job: Job, run: Run, history: Row, steps: Scalar, status: Scalar) -> 
     return Result(job.objective.view(run.report.params), *run.report[1:], steps, status, history, run.state)
 
 
-def _eager(
-    job: Job, plan: inputs.Plan, params: Tree, earlier: Result | None
-) -> tuple[Result, KeyboardInterrupt | None]:
+def _eager(job: Job, plan: inputs.Plan, params: Tree, earlier: Result | None) -> Result:
     packed, origin, t = pack(job), _origin(earlier), 0 if earlier is None else int(earlier.steps)
     start = program(_start, packed, params, origin)
-    row, every = start.shapes[1], plan.record_every or spacing_at(t + plan.steps, job.spacing)
+    row, every = start.shapes[1], plan.every(t + plan.steps, job.spacing)
     _check_columns(row, earlier)
     check_size(row, slot(t + plan.steps, every) + 1, 1, every)
     # Run op by op, `init` gives its zeros the sharding of the parameters. Compiled, it would replicate them.
     run = job.start(params, origin) if devices.is_sharded(params) else start(packed, params, origin)[0]
-    history = History(row, (), plan.record_every or spacing_at(t, job.spacing))
+    history = History(row, (), plan.every(t, job.spacing))
     if earlier is not None:
         history.write(earlier.history)
-    driver = Driver(job, plan, [Group(packed, run)], history, t)
-    interrupt = driver.drive(open_checkpoint(plan, [job], params, {"seed": job.seed, "x0": params}))
+    driver = Driver(job, plan, [Group(packed, run, True)], history, t)
+    driver.drive(open_checkpoint(plan, [job], params, {"seed": job.seed, "x0": params}))
     run = driver.groups[0].run
-    steps, status = max(int(run.step), 0), Status(int(driver.final_status(run, interrupt)))
-    return _result(job, run, history.final(np.asarray(steps)), steps, status), interrupt
+    steps, status = max(int(run.step), 0), Status(int(driver.final_status(run)))
+    return driver.deliver(_result(job, run, history.final(np.asarray(steps)), steps, status))
 
 
 @functools.cache
@@ -152,14 +147,15 @@ def _whole_run(steps: int, every: int) -> Callable[..., tuple[Run, Row]]:
 def _traced(job: Job, plan: inputs.Plan, params: Tree, earlier: Result | None) -> Result:
     if plan.feeder is not None:
         raise ValueError("data can be an iterator only in an eager call, outside jit, vmap and grad; pass arrays")
-    every = plan.record_every or spacing_at(plan.steps, job.spacing)
+    every = plan.every(plan.steps, job.spacing)
     arguments = pack(job), params, _origin(earlier), jnp.int32(0 if earlier is None else earlier.steps)
     whole = program(_whole_run(plan.steps, every), *arguments)
     check_size(whole.shapes[1], 1, 1, every)
     _check_columns(whole.shapes[1], earlier)
-    run, history = whole(*arguments) if job.tol is None else whole.as_constant(*arguments)
-    if job.tol is not None:
-        solved = run.status == Status.CONVERGED
+    unrolled = job.tol is None and job.solver().unrolls
+    run, history = whole(*arguments) if unrolled else whole.as_constant(*arguments)
+    if not unrolled:
+        solved = run.status <= Status.FINISHED
         x, value = differentiable(job.bound, job.the_prox(), run.report.params, run.report.value, solved)
         run = run._replace(report=run.report._replace(params=x, value=value))
     if earlier is not None:

@@ -58,6 +58,8 @@ class Dense(Node):
 
     def times(self, w: jax.Array) -> jax.Array:
         """w X'."""
+        if (sharding := everywhere(self.values)) is not None:  # or the derivative's sum over devices has no place to go
+            w = jax.sharding.reshard(w, sharding)
         if self.shape[0] == 1:  # XLA fuses this with its neighbours, and a matrix product with nothing
             return jnp.sum(self.values * w, 1, keepdims=True)
         if len(w) == 1:

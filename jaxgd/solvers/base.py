@@ -30,6 +30,11 @@ class Solver(Node):
         """Whether `tol` bounds `Report.gap`, and not `Report.grad_norm`. It may be a traced boolean."""
         return False
 
+    @property
+    def unrolls(self) -> bool:
+        """Whether a derivative can go through the steps. If not, a run of fixed steps gets the minimiser's."""
+        return True
+
     def init(self, x0: Tree) -> Tree:
         raise NotImplementedError
 

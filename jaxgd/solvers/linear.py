@@ -31,6 +31,10 @@ class ModelSolver(Solver):
     def certified(self) -> Scalar:
         return self.problem.certified
 
+    @property
+    def unrolls(self) -> bool:
+        return False
+
     def starting_point(self, x0: Tree) -> jax.Array:
         return self.problem.unpack(jax.lax.stop_gradient(x0)).astype(self.problem.y.dtype)
 
