@@ -46,9 +46,7 @@ def compare(problem: Any, output: Path) -> None:
     optimum, rows = jaxgd.minimize(problem), len(jax.tree.leaves(problem.rows)[0])
     steps = int(np.clip(WORK / (rows * optimum.params.size), 10, MOST_STEPS))
     rates = STEP_SIZES / float(problem.L)
-    print(
-        f"Logistic regression on {rows} standardised rows, l2 = {L2}: minimum {optimum.value:.8f} (gap {optimum.gap:.0e})"
-    )
+    print(f"Logistic regression, {rows} standardised rows, l2 = {L2}: f* = {optimum.value:.8f}, gap {optimum.gap:.0e}")
     print(
         f"{len(rates)} step sizes x {SEEDS} seeds x {steps} steps; momentum 0.9 but for gd; sgd on batches of {BATCH}\n"
     )

@@ -58,5 +58,5 @@ def test_imports_point_down():
 
 
 def test_import_leaves_the_heavy_libraries_alone():
-    code = "import sys, jaxgd; print([m for m in ('matplotlib', 'pandas', 'orbax', 'tqdm', 'sklearn') if m in sys.modules])"
+    code = "import sys, jaxgd; print(sorted({'matplotlib', 'pandas', 'orbax', 'tqdm', 'sklearn'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "[]"

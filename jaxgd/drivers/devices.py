@@ -1,6 +1,9 @@
-"""What the drivers need to know of cores, devices and processes."""
+"""Running programs on cores, devices and processes."""
 
+import functools
 import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -43,3 +46,37 @@ def place(tree: Tree, device: Any) -> Tree:
         if device is None
         else jax.tree.map(lambda x: jax.device_put(x, device) if isinstance(x, jax.Array) else x, tree)
     )
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers(), thread_name_prefix="jaxgd")
+
+
+def run_all(
+    calls: Sequence[Callable[[], Tree]], shared: bool, meanwhile: Callable[[], None] | None = None
+) -> list[Tree]:
+    """The results of `calls`, made from host threads, since XLA leaves cores idle on small operations.
+
+    Programs that are `shared` among devices go one by one, so that every device sees them in the same order.
+    """
+    if shared or (len(calls) == 1 and meanwhile is None):
+        results = [call() for call in calls]
+        if meanwhile is not None:
+            meanwhile()
+        return results
+    config: Any = jax.config
+    x64, device = config.jax_enable_x64, config.jax_default_device
+
+    def work(call: Callable[[], Tree]) -> Tree:
+        with jax.enable_x64(x64), jax.default_device(device):  # these settings belong to a thread
+            return jax.block_until_ready(call())
+
+    futures = [_pool().submit(work, call) for call in calls]
+    try:
+        if meanwhile is not None:
+            meanwhile()
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()

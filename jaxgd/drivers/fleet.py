@@ -13,7 +13,7 @@ from jaxgd._tree import Tree
 from jaxgd.drivers import devices, halving
 from jaxgd.drivers.grid import Lanes
 from jaxgd.drivers.history import History
-from jaxgd.drivers.host import Driver, Group, in_parallel
+from jaxgd.drivers.host import Driver, Group
 from jaxgd.drivers.inputs import Plan
 from jaxgd.drivers.job import Job, Row, Run
 from jaxgd.drivers.loop import advance
@@ -82,7 +82,7 @@ def _shape_of_groups(seeds: int, settings: int, lane_bytes: int, workers: int) -
 
 
 def _turn(width: int, family: Family) -> int | None:
-    """How many of a group's settings to check at once on the CPU. Each turn reads the data, so it must outweigh that."""
+    """How many of a group's settings to check at once on the CPU. A turn's work must outweigh reading the data."""
     data = sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(family.lanes.job))
     most = max(CACHE_BYTES, 16 * data) // family.lane_bytes
     if most >= width or jax.default_backend() != "cpu":
@@ -132,13 +132,13 @@ class Fleet(Driver):
         groups = []
         for (packed, lanes), (run, rows) in zip(layout, self._run_all(_start, starts), strict=True):
             history.write(rows, lanes)
-            groups.append(Group(packed, run, lanes))
+            groups.append(Group(packed, run, RUNNING in np.asarray(run.status), lanes))
         super().__init__(job, plan, groups, history)
         self.unchecked = False
 
     def _run_all(self, f: Callable[..., Tree], arguments: list[tuple[Any, ...]]) -> list[Tree]:
         calls = [functools.partial(program(f, *each), *each) for each in arguments]
-        return [call() for call in calls] if self.sharded or len(calls) == 1 else in_parallel(calls)
+        return devices.run_all(calls, self.sharded)
 
     def _layout(self) -> Iterator[tuple[Packed, tuple[np.ndarray, np.ndarray]]]:
         """The groups of the active settings, dealt out to the local devices unless the data already spans several."""
@@ -162,7 +162,7 @@ class Fleet(Driver):
     def gather(self, groups: list[Group]) -> list[Run]:
         """Each family's carries, in NumPy."""
         runs: list[Any] = jax.tree.map(np.array, self.held) or [None] * len(self.families)
-        for _, run, (seeds, settings) in groups:
+        for _, run, _, (seeds, settings) in groups:
             i = self.family_of[settings[0]]
             if runs[i] is None:
                 lead = self.seeds, len(self.families[i].ids)
@@ -181,7 +181,8 @@ class Fleet(Driver):
             index = np.ix_(seeds, self.place_of[settings])
             return jax.tree.map(lambda x: x[index], runs[self.family_of[settings[0]]])
 
-        return [Group(packed, part(*lanes), lanes) for packed, lanes in self._layout()]
+        parts = ((packed, part(*lanes), lanes) for packed, lanes in self._layout())
+        return [Group(packed, run, RUNNING in run.status, lanes) for packed, run, lanes in parts]
 
     def scores(self, groups: list[Group], runs: list[Run]) -> np.ndarray:
         """Each lane's score, and inf for one that diverged. Those that are not in `groups` keep their last one."""

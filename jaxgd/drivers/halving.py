@@ -8,7 +8,7 @@ MOST_HALVINGS = 6
 
 
 def rungs(settings: int, steps: int) -> list[int]:
-    """The steps ..., steps / 4, steps / 2 at which to score: enough to leave about four settings. The first only looks."""
+    """When to score: ..., steps / 4, steps / 2, enough to leave about four settings. The first rung drops none."""
     if settings <= 2:
         return []
     halvings = min(max(math.ceil(math.log2(settings / 4)), 1), MOST_HALVINGS)

@@ -1,13 +1,9 @@
 """An eager run: compiled chunks, called from the host, which is where progress, Ctrl-C and checkpoints live."""
 
 import functools
-import sys
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxgd._tree import Tree
@@ -16,12 +12,14 @@ from jaxgd.drivers.checkpoint import Checkpoint
 from jaxgd.drivers.history import History
 from jaxgd.drivers.inputs import Plan
 from jaxgd.drivers.job import Job, Run
-from jaxgd.drivers.loop import ROWS, advance, slot, spacing_at
-from jaxgd.drivers.program import Packed, program
+from jaxgd.drivers.loop import ROWS, advance, slot
+from jaxgd.drivers.program import Packed, Program, program
+from jaxgd.drivers.progress import Progress
 from jaxgd.drivers.status import RUNNING, Status
+from jaxgd.drivers.stream import Stack
 
 CHUNK_SECONDS = 0.25
-SLOW_SECONDS = 2.0  # after which a run shows its progress unasked
+ANY_CLOCK = np.zeros(5, np.int32)
 
 
 class Group(NamedTuple):
@@ -29,51 +27,29 @@ class Group(NamedTuple):
 
     job: Packed
     run: Run
+    running: bool  # whether any of them is
     lanes: tuple[np.ndarray, ...] = ()  # their indices in the history, along each leading axis
 
-    @property
-    def running(self) -> bool:
-        return bool((np.asarray(self.run.status) == RUNNING).any())
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(devices.workers(), thread_name_prefix="jaxgd")
-
-
-def in_parallel(calls: Sequence[Callable[[], Tree]], meanwhile: Callable[[], None] | None = None) -> list[Tree]:
-    """Make the calls from host threads, since XLA leaves cores idle on small operations."""
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-
-    def work(call: Callable[[], Tree]) -> Tree:
-        with jax.enable_x64(x64):  # the setting belongs to a thread
-            return jax.block_until_ready(call())
-
-    futures = [_pool().submit(work, call) for call in calls]
-    try:
-        if meanwhile is not None:
-            meanwhile()
-        return [future.result() for future in futures]
-    finally:
-        for future in futures:
-            future.cancel()
+    def holding(self, run: Run) -> "Group":
+        return Group(self.job, run, RUNNING in np.asarray(run.status), self.lanes)
 
 
 class Driver:
-    """Takes groups of lanes from step `t` to `end`. As it stands it drives one lane; a sweep overrides the hooks."""
+    """Takes groups of lanes from step `t` to `end`. As it stands it drives one lane; a sweep overrides four hooks."""
 
     def __init__(self, job: Job, plan: Plan, groups: list[Group], history: History, t: int = 0) -> None:
         self.job, self.plan, self.history = job, plan, history
         self.t, self.groups, self.end = t, groups, t + plan.steps
-        self.unchecked = True
-        self.sharded = devices.is_sharded(groups[0].job.traced) or devices.is_sharded(groups[0].run.state)
+        self.unchecked = True  # whether step t still needs its check
+        self.interrupt: KeyboardInterrupt | None = None
+        self.sharded = devices.is_sharded((groups[0].job.traced, groups[0].run.state))
 
     def snapshot(self) -> Tree:
         """The carries, in a form that does not depend on how the lanes are grouped."""
         return self.groups[0].run
 
     def restore(self, snapshot: Tree) -> None:
-        self.groups = [self.groups[0]._replace(run=snapshot)]
+        self.groups = [self.groups[0].holding(snapshot)]
 
     def next_pause(self) -> int:
         """The next step at which `pause` is due."""
@@ -82,110 +58,102 @@ class Driver:
     def pause(self) -> None:
         pass
 
-    def final_status(self, run: Run, interrupt: KeyboardInterrupt | None) -> np.ndarray:
-        """A lane that was interrupted has not finished."""
-        status = np.asarray(run.status)
-        return (
-            np.where(status == Status.FINISHED, Status.OUT_OF_STEPS, status)
-            if interrupt and self.t < self.end
-            else status
-        )
+    @property
+    def running(self) -> bool:
+        return any(group.running for group in self.groups)
 
-    def drive(self, checkpoint: Checkpoint | None) -> KeyboardInterrupt | None:
-        """Run to the end, or to a Ctrl-C, which is returned. Either way every lane then has a final status."""
-        began, bar, interrupt, t0 = 0.0, None, None, self.t
+    def drive(self, checkpoint: Checkpoint | None) -> None:
+        """Run to the end, or to a Ctrl-C, which is kept in `interrupt`. Either way every lane then has ended."""
+        progress, t0 = Progress(self.plan.progress, self.end), self.t
         if checkpoint is not None and (saved := checkpoint.load(self.snapshot(), self.history, self.end)):
             self.t, self.unchecked = saved[0], False
             self.restore(saved[1])
         if self.plan.feeder is not None:
             self.plan.feeder.begin(self.t, self.end, skip=self.t - t0)
         try:
-            # A checkpoint holds the run as it goes on, so there the last check, which ends it, waits for the save.
-            while self._chunk(end=-1 if checkpoint else self.end):
-                began = began or time.perf_counter()  # compiling is not slow running
+            # A checkpoint holds the run as it goes on, so there the check that ends it waits until after the save.
+            while self._chunk(end=self.end if checkpoint is None else -1):
                 if self.t == self.next_pause() < self.end:
                     self.pause()
                 if checkpoint is not None and devices.agreed(checkpoint.is_due(), self.sharded):
                     checkpoint.save(self.t, self.snapshot(), self.history)
-                if bar is None and _shows(self.plan.progress, time.perf_counter() - began):
-                    from tqdm import tqdm
-
-                    bar = tqdm(total=self.end, initial=self.t, unit="step", leave=bool(self.plan.progress))
-                if bar is not None:
-                    bar.set_postfix(
-                        value=min(np.min(np.asarray(g.run.report.value)) for g in self.groups), refresh=False
-                    )
-                    bar.update(self.t - bar.n)
-        except KeyboardInterrupt as error:
-            interrupt = error
+                progress.show(self.t, lambda: min(np.asarray(group.run.report.value).min() for group in self.groups))
+        except KeyboardInterrupt as interrupt:
+            self.interrupt = interrupt
         finally:
-            if bar is not None:
-                bar.close()
+            progress.close()
         if checkpoint is not None and not self.unchecked:
             checkpoint.save(self.t, self.snapshot(), self.history)
-        unfinished, self.groups = self.groups, self.ended()
-        if self.job.tol is None and not any(g.running for g in unfinished):  # wherever the last chunk was to stop
+        if self.running:
+            self.groups = self.ended()
+        elif self.job.tol is None:  # so that an early divergence leaves rows that do not depend on the chunks
             self.history.respace(self._every(self.end))
-        return interrupt
+
+    def final_status(self, run: Run) -> np.ndarray:
+        """The status to report: a lane that was interrupted has not finished."""
+        status = np.asarray(run.status)
+        if self.interrupt is None or self.t == self.end:
+            return status
+        return np.where(status == Status.FINISHED, Status.OUT_OF_STEPS, status)
+
+    def deliver(self, result: Tree) -> Tree:
+        """`result`; or, after a Ctrl-C, raise that again with the result attached."""
+        if self.interrupt is None:
+            return result
+        self.interrupt.result = result  # type: ignore[attr-defined]
+        raise self.interrupt
 
     def ended(self) -> list[Group]:
         """The groups as they would be if the run ended now."""
-        stack = self.plan.feeder and (self.plan.feeder.stacks or [self.plan.feeder.idle()])[0]
-        return (
-            self._advance(self.t, self.t, stack, prefetch=False)[0]
-            if any(g.running for g in self.groups)
-            else self.groups
-        )
+        if not self.running:
+            return self.groups
+        return self._advance(self.t, self.t, None if self.plan.feeder is None else self.plan.feeder.idle())[0]
 
     def _every(self, t: int) -> int:
-        """The steps between rows of history, for a run that ends at step t."""
-        return self.plan.record_every or spacing_at(t, self.job.spacing)
+        return self.plan.every(t, self.job.spacing)
 
     def _chunk(self, end: int) -> bool:
         """Run one chunk, if there is anything left to do."""
-        stop, stack = self.next_pause(), None
-        if (self.t >= self.end and not self.unchecked) or not any(group.running for group in self.groups):
+        if not self.running or (self.t >= self.end and not self.unchecked):
             return False
+        stop, stack = self.next_pause(), None
         if self.plan.feeder is not None:
             if (stack := self.plan.feeder.at(self.t)) is None:
                 return False
             stop = min(stop, stack.stop)
-        if self.job.tol is not None and self.plan.record_every is None:  # it may end soon: keep its early rows
-            stop = min(stop, ROWS * spacing_at(self.t + 1, self.job.spacing))
         self.groups, self.t, self.unchecked = *self._advance(stop, end, stack), False
         return True
 
-    def _advance(self, stop: int, end: int, stack: Any, prefetch: bool = True) -> tuple[list[Group], int]:
-        """The groups and the step after a chunk that goes towards `stop`, as far as time and its rows allow."""
-        t, fetched = self.t, stack and (stack.batches, np.int32(stack.first))
-        live = {i: group for i, group in enumerate(self.groups) if group.running}
-        programs = {i: program(advance, g.job, g.run, np.zeros(5, np.int32), fetched) for i, g in live.items()}
-        lead = next(iter(programs.values()))
-        pace = devices.agreed(max(int(lead.pace / len(live)), 1), self.sharded)
-        stop = min(stop, t + pace)
-        room = lead.shapes[1]["step"].shape[-1]
+    def _reach(self, stop: int, lead: Program, groups: int) -> int:
+        """How far towards `stop` one chunk may go, for the time that it takes and the rows that it holds."""
+        t, room = self.t, lead.shapes[1]["step"].shape[-1]
+        stop = min(stop, t + devices.agreed(max(int(lead.pace / groups), 1), self.sharded))
+        if self.job.tol is not None and self.plan.record_every is None:  # it may end soon: keep its early rows
+            stop = min(stop, ROWS * self._every(t + 1))
         if slot(stop, self._every(stop)) - slot(t, self._every(stop)) >= room:
             stop = min(stop, (slot(t, self._every(t)) + room - 1) * self._every(t))
-        every = self._every(stop)
-        clock = np.array([t, stop, end, every, self.unchecked], np.int32)
+        return stop
 
-        began = time.perf_counter()
-        calls = [functools.partial(programs[i], group.job, group.run, clock, fetched) for i, group in live.items()]
-        meanwhile = self.plan.feeder.prefetch if self.plan.feeder is not None and prefetch else None
-        if self.sharded or (len(calls) == 1 and meanwhile is None):  # devices that talk must all see one order
-            outputs = [call() for call in calls]
-            if meanwhile is not None:
-                meanwhile()
-        else:
-            outputs = in_parallel(calls, meanwhile)
-        self.history.respace(every)
-        groups = list(self.groups)
-        for (i, group), (run, rows) in zip(live.items(), outputs, strict=True):
-            self.history.write(rows, group.lanes)
-            groups[i] = group._replace(run=run)
-        done = max(max(int(np.max(np.asarray(run.step))) for run, _ in outputs) - t, 0)
-        done = stop - t if any(group.running for group in groups) else done
-        lead.pace = _next_pace(lead.pace, done * len(live), time.perf_counter() - began)
+    def _advance(self, stop: int, end: int, stack: Stack | None) -> tuple[list[Group], int]:
+        """The groups and the step after a chunk towards `stop`. Its rows go into the history."""
+        fetched = None if stack is None else (stack.batches, np.int32(stack.first))
+        live = {i: group for i, group in enumerate(self.groups) if group.running}
+        programs = [program(advance, group.job, group.run, ANY_CLOCK, fetched) for group in live.values()]
+        stop = self._reach(stop, programs[0], len(live))
+        clock = np.array([self.t, stop, end, self._every(stop), self.unchecked], np.int32)
+        calls = [
+            functools.partial(p, g.job, g.run, clock, fetched) for p, g in zip(programs, live.values(), strict=True)
+        ]
+        prefetch = self.plan.feeder.prefetch if self.plan.feeder is not None and stop > self.t else None
+
+        began, groups = time.perf_counter(), list(self.groups)
+        self.history.respace(self._every(stop))
+        for i, (run, rows) in zip(live, devices.run_all(calls, self.sharded, prefetch), strict=True):
+            self.history.write(rows, groups[i].lanes)
+            groups[i] = groups[i].holding(run)
+        reached = max(stop if groups[i].running else np.asarray(groups[i].run.step).max() for i in live)
+        done = max(int(reached) - self.t, 0) * len(live)
+        programs[0].pace = _next_pace(programs[0].pace, done, time.perf_counter() - began)
         return groups, stop
 
 
@@ -193,9 +161,3 @@ def _next_pace(pace: float, done: int, seconds: float) -> float:
     """Aim at `CHUNK_SECONDS`, growing at most eightfold: a short chunk may have missed a costly check."""
     fits = done * min(CHUNK_SECONDS / max(seconds, 1e-9), 8)
     return max(fits, 1 if seconds > CHUNK_SECONDS and done else pace)
-
-
-def _shows(progress: bool | None, seconds: float) -> bool:
-    if progress is not None:
-        return progress
-    return seconds > SLOW_SECONDS and (sys.stderr.isatty() or "ipykernel" in sys.modules)

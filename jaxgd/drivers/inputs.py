@@ -15,6 +15,7 @@ from jaxgd import _checks
 from jaxgd._tree import Tree, wide
 from jaxgd.drivers.batches import MAX_BLOCK, Minibatches, Samples, Source, Stream
 from jaxgd.drivers.job import Job
+from jaxgd.drivers.loop import spacing_at
 from jaxgd.drivers.stream import Feeder
 from jaxgd.optimizers.mirror import Mirror, check_weights
 from jaxgd.optimizers.rule import check_optimizer, rule_of
@@ -33,6 +34,10 @@ class Plan(NamedTuple):
     progress: bool | None
     checkpoint: Any
     feeder: Feeder | None
+
+    def every(self, t: int, spacing: int) -> int:
+        """The steps between rows of history for a run that ends at step t, and is first checked every `spacing`."""
+        return self.record_every or spacing_at(t, spacing)
 
 
 def _is_number_list(node: Any) -> bool:

@@ -83,17 +83,16 @@ def complain(result: Result, tol: float | None, throw: bool) -> None:
             result,
         )
     if result.status in (Status.OUT_OF_STEPS, Status.STALLED) and tol is not None:
-        reached = (
-            f"gap {float(result.gap):.3g}" if np.isfinite(result.gap) else f"grad_norm {float(result.grad_norm):.3g}"
-        )
-        missed = f"after {result.steps} steps at {reached}, short of {'the default tol' if np.isnan(tol) else f'tol={tol:g}'}"
-        if result.status == Status.OUT_OF_STEPS:
-            message = f"out of steps {missed}. Raise steps or tol, or pass this result as x0 to go on"
-        else:
-            floats = [x for x in jax.tree.leaves(result.params) if hasattr(x, "dtype")]
-            x64 = ' or turn on x64 with jax.config.update("jax_enable_x64", True) and pass float64 arrays'
-            message = (
-                f"stalled {missed}: rounding allows no more progress. Raise tol{x64 if precision(floats) > 1e-10 else ''}. "
-                "A step far too small, or a kink in the objective, stalls a run too"
-            )
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        warnings.warn(_missed(result, tol), ConvergenceWarning, stacklevel=3)
+
+
+def _missed(result: Result, tol: float) -> str:
+    name = "gap" if np.isfinite(result.gap) else "grad_norm"
+    target = "the default tol" if np.isnan(tol) else f"tol={tol:g}"
+    place = f"after {result.steps} steps at {name} {float(getattr(result, name)):.3g}, short of {target}"
+    if result.status == Status.OUT_OF_STEPS:
+        return f"out of steps {place}. Raise steps or tol, or pass this result as x0 to go on"
+    cure = "Raise tol"
+    if precision([x for x in jax.tree.leaves(result.params) if hasattr(x, "dtype")]) > 1e-10:
+        cure += ', or turn on x64 with jax.config.update("jax_enable_x64", True) and pass float64 arrays'
+    return f"stalled {place}: rounding allows no more. {cure}. A kink, or a step far too small, stalls a run too"

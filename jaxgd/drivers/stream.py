@@ -33,6 +33,7 @@ class Feeder:
         self.first = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x), self.held)
         self.stacks: list[Stack] = []
         self.taken = self.end = 0
+        self.interrupt: KeyboardInterrupt | None = None
 
     def begin(self, t: int, end: int, skip: int = 0) -> None:
         """Start at step t, after passing over `skip` batches that an earlier process has used."""
@@ -45,6 +46,8 @@ class Feeder:
         self.stacks = [stack for stack in self.stacks if stack.stop > t]
         if not self.stacks:
             self.prefetch()
+        if self.interrupt is not None:
+            raise self.interrupt
         return self.stacks[0] if self.stacks else None
 
     def idle(self) -> Stack:
@@ -53,6 +56,13 @@ class Feeder:
         return self._close([self._column(x, self._length(batch)) for x in batch], 0)
 
     def prefetch(self) -> None:
+        """Fetch a stack. A Ctrl-C waits for the next call of `at`, so that the chunk that is running still counts."""
+        try:
+            self._fetch()
+        except KeyboardInterrupt as interrupt:
+            self.interrupt = interrupt
+
+    def _fetch(self) -> None:
         """Stack the next batches. One of another shape, such as a short last one, starts a stack of its own."""
         if len(self.stacks) > 1 or self.taken >= self.end:
             return

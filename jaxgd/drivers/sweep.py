@@ -15,7 +15,7 @@ from jaxgd.drivers.fleet import Family, Fleet, lane_bytes, probe
 from jaxgd.drivers.grid import Grid, Lanes, families, is_numbers, objective_names, read_grid
 from jaxgd.drivers.history import check_size
 from jaxgd.drivers.job import Job, Row
-from jaxgd.drivers.loop import slot, spacing_at
+from jaxgd.drivers.loop import slot
 from jaxgd.drivers.program import under_trace
 from jaxgd.drivers.result import Result
 from jaxgd.drivers.sweep_result import Sweep
@@ -70,19 +70,15 @@ def sweep(
     template = _checked(Lanes(job, factory, {}, {}, objective_names(table, job, factory)), table, first)
     found, row = _families(table, template, params, plan)
 
-    every = plan.record_every or spacing_at(plan.steps, template.spacing)
+    every = plan.every(plan.steps, template.spacing)
     check_size(row, slot(plan.steps, every) + 1, len(seed_array) * sum(len(f.ids) for f in found), every)
     fleet = Fleet(found, params, plan, row, score, prune)
     jobs = (
         f.lanes.job_for({name: x[0] for name, x in f.lanes.mapped.items()}).replace(seed=seed_array[0]) for f in found
     )
     facts = {"grid": table, "seed": seed_array, "pruning (which depends on steps)": fleet.rungs}
-    interrupt = fleet.drive(open_checkpoint(plan, jobs, first, facts | {"x0": params}))
-    result = _result(fleet, table, job, interrupt)
-    if interrupt is not None:
-        interrupt.result = result  # type: ignore[attr-defined]
-        raise interrupt
-    return result
+    fleet.drive(open_checkpoint(plan, jobs, first, facts | {"x0": params}))
+    return fleet.deliver(_result(fleet, table, job))
 
 
 def _seeds(seeds: Any) -> np.ndarray:
@@ -142,14 +138,16 @@ def _families(grid: Grid, template: Lanes, params: Tree, plan: inputs.Plan) -> t
     return build(list(filter(can_map, numeric)))
 
 
-def _result(fleet: Fleet, grid: Grid, job: Job, interrupt: KeyboardInterrupt | None) -> Sweep:
+def _result(fleet: Fleet, grid: Grid, job: Job) -> Sweep:
     runs = fleet.gather(fleet.groups)
     report, steps = fleet.merge([(run.report, run.step) for run in runs])
-    status = fleet.merge([fleet.final_status(run, interrupt) for run in runs])
+    status = fleet.merge([fleet.final_status(run) for run in runs])
     kinds = [jax.tree.map(lambda x: (x.shape[2:], x.dtype), run.state) for run in runs]
     state = fleet.merge([run.state for run in runs]) if all(kind == kinds[0] for kind in kinds) else None
     last = (
-        fleet.end if job.tol is None and interrupt is None and fleet.plan.feeder is None else max(int(steps.max()), 0)
+        fleet.end
+        if job.tol is None and fleet.interrupt is None and fleet.plan.feeder is None
+        else max(int(steps.max()), 0)
     )
     fleet.history.resize(slot(last, fleet.history.every) + 1)
     fields = *report, np.maximum(steps, 0), status, fleet.history.final(steps), state, fleet.scores(fleet.groups, runs)

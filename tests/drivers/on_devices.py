@@ -37,9 +37,8 @@ def sweep_uses_every_device():
     used, drive = set(), host.Driver.drive
 
     def spy(self, checkpoint):
-        interrupt = drive(self, checkpoint)
+        drive(self, checkpoint)
         used.update(*(group.run.status.devices() for group in self.groups))
-        return interrupt
 
     host.Driver.drive = spy
     lanes = swept(DATA)

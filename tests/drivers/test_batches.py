@@ -125,3 +125,13 @@ def test_iterator_may_reuse_its_buffer_and_is_not_read_past_the_end():
     assert result.params == sum(range(700))
     assert minimize(f, result, gd(1), data=stream, steps=300).params == sum(range(1000))
     assert next(stream) == 1000
+
+
+def test_ctrl_c_while_reading_keeps_the_steps_taken():
+    def interrupted():
+        yield from np.ones(300)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        minimize(lambda x, batch: -x * batch, 0.0, gd(1), data=interrupted(), steps=1000)
+    assert caught.value.result.params == caught.value.result.steps > 0
