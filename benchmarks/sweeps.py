@@ -41,17 +41,33 @@ def cases():
         yield f"MLP {'-'.join(map(str, sizes))}, {n} rows, {steps} steps", models.mlp_loss, init, data, steps
 
 
+def flops(params, steps):
+    """In the steps' matrix products: one forward and two backward for each layer, but none for the data's gradient."""
+    sizes = [layer["w"].size for layer in params] if isinstance(params, list) else [params.size]
+    return 2 * BATCH * (3 * sum(sizes) - sizes[0]) * steps * len(RATES) * SEEDS
+
+
+def product_rate(size, count):
+    """Flops a second in `count` independent square products."""
+    A, product = jnp.ones((count, size, size)), jax.jit(lambda A: A @ A)
+    return 2 * count * size**3 / race({"product": lambda: product(A)})["product"].warm
+
+
 def main():
     rows = []
-    for name, *case in cases():
-        times = race(contestants(*case), rounds=2)
+    for name, loss, init, data, steps in cases():
+        times = race(contestants(loss, init, data, steps), rounds=4, seconds=2)
         ours, flat, nested = times.values()
         # The batches differ, so the answers agree as two sets of seeds do.
         np.testing.assert_allclose(ours.answer[:12].mean(1), flat.answer[:12].mean(1), rtol=0.05)
-        rows.append(
-            [name, *map(both, times.values()), f"{flat.warm / ours.warm:.1f}x", f"{nested.warm / ours.warm:.1f}x"]
-        )
-    print(table(["Sweep", "jaxgd", "optax, flat", "optax, nested", "over flat", "over nested"], rows))
+        ratios = (f"{peer.warm / ours.warm:.1f}x" for peer in (flat, nested))
+        rate = flops(init(jax.random.key(0)), steps) / ours.warm
+        rows.append([name, *map(both, times.values()), *ratios, f"{rate / 1e9:.0f}"])
+    print(table(["Sweep", "jaxgd", "optax, flat", "optax, nested", "over flat", "over nested", "GFLOP/s"], rows))
+    print(
+        f"\nMatrix products alone reach {product_rate(2048, 1) / 1e9:.0f} GFLOP/s at size 2048, "
+        f"and {product_rate(32, 512) / 1e9:.0f} GFLOP/s at the size of these, 32."
+    )
 
 
 if __name__ == "__main__":

@@ -71,13 +71,15 @@ def lane_bytes(traced: Program) -> int:
 
 def _shape_of_groups(seeds: int, settings: int, lane_bytes: int, workers: int) -> tuple[int, int]:
     """The seeds and the settings of each group."""
-    if jax.default_backend() == "cpu":
+    if on_cpu := jax.default_backend() == "cpu":
         most = min(int(np.clip(CACHE_BYTES // lane_bytes, *CPU_LANES)), HOST_BYTES // workers // lane_bytes)
     else:
         most = jax.local_devices()[0].memory_stats()["bytes_limit"] // 2 // lane_bytes
     share = math.ceil(seeds * settings / workers)
     most = max(min(most, share if jax.local_device_count() > 1 else max(share, 8)), 1)
     width = math.ceil(settings / math.ceil(settings / most))
+    if on_cpu and width >= CPU_LANES[0]:  # seeds share nothing, and together they make the products batched ones
+        return 1, width
     return math.ceil(seeds / math.ceil(seeds / max(most // width, 1))), width
 
 

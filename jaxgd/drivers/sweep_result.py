@@ -13,6 +13,7 @@ from jaxgd._tree import Tree, is_none, static
 from jaxgd.drivers.grid import Grid, is_numbers
 from jaxgd.drivers.result import BAD_START, DivergedError, Result
 from jaxgd.drivers.status import Status
+from jaxgd.plot.runs import check_column
 
 TABLE_ROWS = 20
 CURVES = 8
@@ -115,7 +116,7 @@ class Sweep(Result):
         against the grid's first name.
         """
         ax = plot.pair() if ax is None else ax
-        plot.check_column(self.history, name)
+        check_column(self.history, name)
         shown = [i for i in self._ranking()[1][:CURVES] if self._by_setting(self.status)[i].max() != Status.DIVERGED]
         steps, values = (self._by_setting(self.history[column])[shown] for column in ("step", name))
         plot.curves(steps, values, [_label(self._setting(i)) for i in shown], ax=ax[0]).set_ylabel(
