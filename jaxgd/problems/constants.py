@@ -73,15 +73,15 @@ def _intercept_bound(model: "LinearModel", size: jax.Array, start: jax.Array) ->
     # The loss of a row of class k is at least z_m - z_k, so share_k (b_m - b_k) <= F(0) + mean_i |x_i (w_m - w_k)|.
     values = jnp.array([-1, 1]) if model.outputs == 1 else jnp.arange(model.outputs)
     shares = model.mean((model.y == values[:, None]).astype(model.y.dtype))
-    return model.outputs**0.5 * (start + (model.loss.lipschitz or 1) * reach) / jnp.min(shares)
+    return model.outputs**0.5 * (start + model.loss.lipschitz * reach) / jnp.min(shares)
 
 
 @jax.jit
 def steepest(model: "LinearModel") -> jax.Array:
     top, R, (_, d) = top_eigenvalue(model), radius(model), model.X.shape
-    if model.loss.lipschitz is None:  # the gradient at 0, and how much it can grow
+    if model.loss.lipschitz == jnp.inf:  # the gradient at 0, and how much it can grow
         start = jnp.linalg.norm(model.value_and_grad(model.x0)[1])
-        of_loss = start + model.loss.smoothness * top * R  # type: ignore[operator]
+        of_loss = start + model.loss.smoothness * top * R
     else:
         mean_norm = model.mean(jnp.sqrt(model.X.row_squares() + model.intercept))
         of_loss = model.loss.lipschitz * jnp.minimum(mean_norm, jnp.sqrt(top))

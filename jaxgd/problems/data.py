@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -101,7 +101,7 @@ def _check_not_lost(name: str, sizes: np.ndarray, dtype: np.dtype) -> None:
         raise ValueError(f"{where} is at most {size:.3g} in size, which {dtype} cannot hold: {X64}")
 
 
-def _refuse_entry(name: str, place: str, entry: Any, dtype: np.dtype) -> None:
+def _refuse_entry(name: str, place: str, entry: Any, dtype: np.dtype) -> NoReturn:
     if not np.isfinite(entry):
         raise ValueError(f"{name} must be finite; {place} is {entry}")
     raise ValueError(f"{place} is {entry:.3g}, too large for {dtype}, in which squares are summed: {X64}")
@@ -150,8 +150,8 @@ def _in_pieces(X: Any, flipped: Sparse | None = None) -> Sparse:
     filled = np.repeat(np.tile([True, False], len(counts)), runs).reshape(-1, length)
     values, columns = _aligned(filled.shape, X.dtype), _aligned(filled.shape, np.dtype(np.int32))
     values[filled], columns[filled] = X.data[: X.nnz], X.indices[: X.nnz]
-    arrays = jax.device_put((values, columns, owners, starts))
-    return Sparse(*arrays, flipped, X.shape, _rounded_up(int(pieces.max()), 2))  # type: ignore[call-arg]
+    arrays = jax.device_put({"values": values, "columns": columns, "owners": owners, "starts": starts})
+    return Sparse(**arrays, flipped=flipped, shape=X.shape, longest=_rounded_up(int(pieces.max()), 2))
 
 
 def _sparse(X: Any) -> Sparse:
@@ -219,7 +219,7 @@ def column_sizes(X: Matrix, weights: jax.Array | None, given: Any) -> jax.Array:
         index: tuple[Any, ...] = np.searchsorted(source.indptr, at, "right") - 1, source.indices[at]
     else:
         index, entry = _worst(source)
-    return _refuse_entry("X", _place("X", index, given), entry, sizes.dtype)  # type: ignore[func-returns-value,return-value]
+    _refuse_entry("X", _place("X", index, given), entry, sizes.dtype)
 
 
 def _per_row(name: str, array: Any, rows: int) -> Any:
@@ -230,7 +230,7 @@ def _per_row(name: str, array: Any, rows: int) -> Any:
 
 
 def _finite(name: str, array: Any, dtype: np.dtype) -> Any:
-    limit = np.sqrt(np.finfo(dtype).max / len(array))
+    limit = math.sqrt(float(np.finfo(dtype).max) / len(array))
     if not is_tracer(array) and not max(float(array.max()), -float(array.min())) < limit:
         index, entry = _worst(array)
         _refuse_entry(name, _place(name, index), entry, dtype)

@@ -11,7 +11,7 @@ from jaxgd.problems.matrix import Dense, pick, product, replicated
 if TYPE_CHECKING:
     from jaxgd.problems.linear import LinearModel
 
-ASCENT_STEPS = 128
+REWEIGHTINGS, ASCENT_STEPS = 5, 48
 DERIVATIVE_LIMIT = 2048  # features
 
 
@@ -20,17 +20,17 @@ def _features(model: "LinearModel", rows: jax.Array | None) -> jax.Array:
 
 
 def slopes(model: "LinearModel", w: jax.Array, z: jax.Array) -> jax.Array:
-    """A dual point for w. Far from the kink it is the slope; for the nearest rows, FISTA climbs the dual."""
+    """A dual point for w. Far from the kink it is the slope; for the nearest rows it climbs the dual."""
     (n, d), y = model.X.shape, replicated(model.y)
     excess = replicated(1 - model.y * z[0])
     alpha = (excess > 0).astype(z.dtype)
-    count = min(n, max(64, 4 * d), BLOCK_LIMIT // 16 // d)
+    count = min(n, max(32, 2 * d), 256, BLOCK_LIMIT // 16 // d)
     if count:
         rows = jax.lax.top_k(-jnp.abs(excess).astype(jnp.float32), count)[1]
         A = y[rows, None] * _features(model, rows)
         shares = 1 / n if model.weights is None else pick(model.weights, rows) / n
         pull = model.correlations((y * alpha.at[rows].set(0))[None])[0]
-        alpha = alpha.at[rows].set(_ascend(model, w[0], A, shares, pull, alpha[rows]))
+        alpha = alpha.at[rows].set(_ascend(model, w[0], A, shares, pull, excess[rows]))
     if model.intercept:  # shrink the class that pulls harder
         pulls = model.mean(jnp.stack([(y < 0) * alpha, (y > 0) * alpha]))
         alpha *= jnp.where(pulls.min() > 0, pulls.min() / jnp.where(y < 0, pulls[0], pulls[1]), 0)
@@ -38,11 +38,25 @@ def slopes(model: "LinearModel", w: jax.Array, z: jax.Array) -> jax.Array:
 
 
 def _ascend(
-    model: "LinearModel", w: jax.Array, A: jax.Array, shares: jax.Array | float, pull: jax.Array, alpha: jax.Array
+    model: "LinearModel", w: jax.Array, A: jax.Array, shares: jax.Array | float, pull: jax.Array, excess: jax.Array
 ) -> jax.Array:
-    """The dual in the rows A. A spring ties to w what l2 does not hold, which makes it smooth and keeps its top."""
+    """The dual in the rows A. A spring ties to w what l2 does not hold, which makes it smooth and keeps its top.
+
+    Reweighted least squares finds the alpha that cancels the gradient at w and strays from the slopes only where that
+    costs little, near the kink. FISTA goes on from there.
+    """
     l1, l2 = (0.0 if model.l1 is None else model.l1) * model.penalised, model.l2 * model.penalised
     stiffness = jnp.where(model.l2 > 0, model.l2, jnp.max(l1) / jnp.maximum(jnp.max(jnp.abs(w)), 1e-6))
+
+    side, B = (excess > 0).astype(w.dtype), A * ((w != 0) | (l1 == 0))
+    kernel = product("nd,md->nm", B, B) * shares / stiffness
+    wanted = product("nd,d->n", B, l2 * w + l1 * jnp.sign(w) - pull - product("n,nd->d", shares * side, A)) / stiffness
+
+    def reweighted(_: jax.Array, alpha: jax.Array) -> jax.Array:
+        cost = jnp.abs(excess) / (jnp.abs(alpha - side) + 1e-4) + 16 * jnp.finfo(w.dtype).eps * jnp.diag(kernel)
+        return jnp.clip(side + jnp.linalg.solve(kernel + jnp.diag(cost), wanted), 0, 1)
+
+    alpha = jnp.nan_to_num(jax.lax.fori_loop(0, REWEIGHTINGS, reweighted, 1 - side))
 
     def gram(alpha: jax.Array) -> jax.Array:
         return product("nd,d->n", A, product("n,nd->d", shares * alpha, A)) / stiffness

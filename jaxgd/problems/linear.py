@@ -162,7 +162,7 @@ class LinearModel(Problem):
     @property
     def L(self) -> Scalar:
         """A Lipschitz constant of the gradient of `smooth`: the tight one, rounded up."""
-        if self.loss.smoothness is None:
+        if self.loss.smoothness == np.inf:
             raise AttributeError("the hinge is not smooth, so it has no L; G bounds its subgradients")
         return self.loss.smoothness * constants.top_eigenvalue(self) + self.l2
 

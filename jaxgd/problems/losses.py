@@ -14,8 +14,8 @@ from jaxgd._tree import Node, Scalar
 class Loss(Node):
     """A convex loss l(z, y) >= 0. Its slopes theta = dl/dz are the variables of the dual problem."""
 
-    smoothness: ClassVar[float | None] = None  # a bound on l''
-    lipschitz: ClassVar[float | None] = None  # a bound on |l'|
+    smoothness: ClassVar[float] = jnp.inf  # a bound on l''
+    lipschitz: ClassVar[float] = jnp.inf  # a bound on |l'|
 
     @property
     def reach(self) -> Scalar:

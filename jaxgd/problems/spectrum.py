@@ -25,7 +25,7 @@ def largest(apply: Callable[[jax.Array], jax.Array], size: int, dtype: Any) -> j
     raised by the e that makes this 1e-9, which is about 1%.
     """
 
-    def step(carry: tuple[jax.Array, ...], _: None) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, jax.Array]]:
+    def step(carry: Any, _: None) -> tuple[Any, Any]:
         before, q, beta = carry
         r = apply(q) - beta * before
         alpha = jnp.sum(q * r)

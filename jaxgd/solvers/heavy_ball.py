@@ -42,7 +42,7 @@ def start(model: LinearModel, w: jax.Array) -> State:
 def moved_to(model: LinearModel, state: State, at: Move) -> State:
     """The state at a new point. The intercept takes a last small Newton step, to give the slopes the mean 0."""
     size = norm(certificate.term_sizes(model, at.w))
-    wear = jnp.hypot(state.wear, size + norm(certificate.term_sizes(model, state.last.w)))
+    wear = state.wear + (size + norm(certificate.term_sizes(model, state.last.w))) / 2
     z, wear = when(wear > MAX_WEAR * size, lambda _: (model.margins(at.w), jnp.zeros_like(wear)), (at.z, wear))
     at = Move(at.w, z)
     theta = model.loss.slope(at.z, model.y)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgd._tree import where
+from jaxgd._tree import Tree, where
 from jaxgd.problems.matrix import product
 from jaxgd.solvers import hessian
 from jaxgd.solvers.control import when
@@ -84,9 +84,9 @@ def solve_formed(lasso: Lasso, H: jax.Array) -> jax.Array:
     zero = jnp.zeros_like(lasso.w)
     target = ACCURACY**2 * lasso.residual(zero, zero)
 
-    def round(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        p, Hp = fista(lasso, *carry[:2], target / 4, 16 + len(H) // 4)  # type: ignore[call-arg]
+    def improve(carry: Tree) -> Tree:
+        p, Hp = fista(lasso, carry[0], carry[1], target / 4, 16 + len(H) // 4)
         p, Hp = when(lasso.residual(p, Hp) > target, lambda at: _face_step(lasso, H, *at), (p, Hp))
         return p, Hp, jnp.where(lasso.residual(p, Hp) > target, carry[2] - 1, 0)
 
-    return jax.lax.while_loop(lambda carry: carry[2] > 0, round, (zero, zero, jnp.int32(8)))[0]
+    return jax.lax.while_loop(lambda carry: carry[2] > 0, improve, (zero, zero, jnp.int32(8)))[0]

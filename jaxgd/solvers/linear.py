@@ -60,14 +60,14 @@ def _measure(model: LinearModel, ball: heavy_ball.State) -> tuple[Report, jax.Ar
     (w, z), theta, v, unproven = ball.at, ball.theta, ball.v, ~jnp.asarray(model.certified)
     value = model.value_at(w, z)
     allowance = certificate.allowance(model, w, z, value)
-    worn, near = ball.wear > 0, certificate.penalty_slack(model, w, theta, v)[0] < 2 * MAX_WEAR * allowance
+    worn, near = ball.wear > 0, certificate.penalty_slack(model, w, theta, v)[0] < 4 * MAX_WEAR * allowance
 
     def afresh(_: Tree) -> Tree:
         z = model.margins(w)
         return z, model.value_at(w, z), when(unproven, lambda _: model.correlations(model.loss.slope(z, model.y)), v)
 
     z, value, true_v = when(worn & (near | unproven), afresh, (z, value, v))
-    allowance *= jnp.where(worn & ~near & ~unproven, MAX_WEAR, 1)
+    allowance *= jnp.where(worn & ~near & ~unproven, 2 * MAX_WEAR, 1)
     gap = certificate.duality_gap(model, w, z, value, theta, v) + allowance
     return Report(model.pack(w), value, heavy_ball.residual(model, w, true_v), gap), allowance
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxgd._tree import Scalar
 from jaxgd.problems.linear import LinearModel
 
 MAX_TRIALS = 30
@@ -16,10 +17,10 @@ class Move(NamedTuple):
     w: jax.Array
     z: jax.Array
 
-    def plus(self, t: jax.Array, other: "Move") -> "Move":
+    def plus(self, t: Scalar, other: "Move") -> "Move":
         return Move(self.w + t * other.w, self.z + t * other.z)
 
-    def times(self, t: jax.Array) -> "Move":
+    def times(self, t: Scalar) -> "Move":
         return Move(t * self.w, t * self.z)
 
 
@@ -60,7 +61,7 @@ def line_search(
     convex, so phi(t) - phi(0) <= (t / 2) (phi'(t / 2) + phi'(t)).
     """
     start, bent = jnp.sum(g * move.w), jnp.sum(ridge * move.w**2)
-    lands = False
+    lands: Scalar = False
 
     def of_l1(t: jax.Array, side: int) -> jax.Array:
         if model.l1 is None:
@@ -87,7 +88,7 @@ def line_search(
     zero = jnp.zeros_like(start)
     first = start + of_l1(zero, 1)
     if model.l1 is not None:  # a full step that brings weights to exactly 0 is worth more than the best one
-        lands = jnp.any((at.w != 0) & (at.w + move.w == 0))  # type: ignore[assignment]
+        lands = jnp.any((at.w != 0) & (at.w + move.w == 0))
     bracket = _Bracket(
         zero, first, zero + jnp.inf, zero, zero + 1, jnp.where(first < 0, MAX_TRIALS, 0).astype(jnp.int32)
     )

@@ -1,0 +1,57 @@
+import jax
+import numpy as np
+import pytest
+import scipy.sparse
+
+from jaxgd import problems
+from jaxgd.problems import linear
+from tests.problems.numpy_models import minimiser, sample
+from tests.reference import case
+
+
+def test_least_squares_has_the_ends_of_its_spectrum():
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        (X, y), weights = sample("least_squares", rng), rng.random(24)
+        A = np.c_[X, np.ones(24)]
+        mu, *_, L = np.linalg.eigvalsh(A.T * weights @ A / weights.sum() + np.diag([0.1] * 4 + [0]))
+        problem = problems.least_squares(X, y, l2=0.1, intercept=True, sample_weight=weights)
+        assert L <= problem.L <= 1.01 * L
+        assert 0.99 * mu <= problem.mu <= mu
+
+
+def test_lanczos_is_just_above_a_crowded_top():
+    entries = np.linspace(0, 1, 3000) ** 0.5
+    problem = problems.least_squares(scipy.sparse.diags_array(entries * 3000**0.5), entries)
+    assert 1 <= problem.L <= 1.02
+
+
+@pytest.mark.parametrize(("loss", "classes"), [("least_squares", 0), ("logistic", 3), ("hinge", 2)])
+def test_R_holds_the_minimiser_and_G_the_gradients_within_it(loss, classes):
+    rng, grad = np.random.default_rng(1), jax.jit(jax.grad(lambda x, problem: problem(x)))
+    for l2, l1 in [(0.1, 1e-9), (0.0, 0.05), (10.0, 1.0)]:
+        X, y = sample(loss, rng, classes=classes)
+        problem = getattr(problems, loss)(X, y, l2=l2, l1=l1, intercept=True)
+        R, G = float(problem.R), float(problem.G)
+        assert np.linalg.norm(minimiser(loss, X, y, l2, l1, True)) <= R < np.inf
+        for x in rng.standard_normal((10, *problem.shape)):
+            assert np.linalg.norm(grad(R * x / np.linalg.norm(x), problem)) <= G
+    assert hasattr(problem, "L") == (loss != "hinge")
+
+
+def test_quadratic(x64):
+    inputs, expected = case("quadratic")
+    problem = problems.quadratic(inputs["H"], inputs["c"])
+    assert problem(np.array(expected["x_star"])) == pytest.approx(expected["f_star"])
+    assert problem.mu <= 1 and problem.L >= 25
+    np.testing.assert_allclose([problem.mu, problem.L, problem.R], [1, 25, np.linalg.norm(expected["x_star"])])
+
+
+def test_tiles_add_up_to_the_whole(monkeypatch):
+    X, y = sample("logistic", np.random.default_rng(2), n=1000)
+    problem, x = problems.logistic(X, y, l2=0.1, sample_weight=np.arange(1000)), np.ones(4, np.float32)
+    whole = jax.jit(jax.value_and_grad(problem.smooth))(x)
+    monkeypatch.setattr(linear, "TILE_BYTES", 1)
+    monkeypatch.setattr(linear, "CACHE_BYTES", 1)
+    assert "dynamic_slice" in str(jax.make_jaxpr(problem.value_and_grad)(x))
+    np.testing.assert_allclose(np.r_[jax.jit(problem.value_and_grad)(x)], np.r_[whole], rtol=1e-5)
