@@ -85,6 +85,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("data", nargs="?", type=Path, default=BUNDLED, help=about)
     parser.add_argument("-o", "--output", type=Path, default=Path("jaxgd.png"), help="the figure (default: jaxgd.png)")
     arguments = parser.parse_args(argv)
+    if arguments.output.suffix.lower() not in (".png", ".pdf", ".svg"):
+        sys.exit(f"jaxgd: cannot write {arguments.output}: the name must end in .png, .pdf or .svg")
     with jax.enable_x64(True):
         try:
             problem = load(arguments.data)

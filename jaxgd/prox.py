@@ -45,9 +45,25 @@ def _entrywise(f: Callable[..., jax.Array], params: Tree, *constants: Tree, keep
         out = f(jnp.asarray(x, wide(x)), *(jnp.asarray(c, jnp.finfo(wide(x)).dtype) for c in values))
         return _like(out, x) if keep_dtype else out
 
-    if jax.tree_util.all_leaves([params]):  # beside one array, a list is an array too
-        return apply(params, *constants)
-    return jax.tree.map(apply, params, *(jax.tree.broadcast(c, params) for c in constants))
+    return jax.tree.map(apply, params, *(_spread(c, params) for c in constants))
+
+
+def _spread(constant: Tree, params: Tree) -> Tree:
+    """A prefix of `params`, repeated down to its leaves. Beside a leaf, a list is an array."""
+    if not jax.tree.leaves(params):
+        return params
+    if jax.tree_util.all_leaves([params]):
+        constant = jnp.asarray(constant)
+        _check_shape(constant.shape, np.shape(params))
+        return constant
+    if jax.tree_util.all_leaves([constant]):
+        return jax.tree.map(lambda leaf: _spread(constant, leaf), params)
+    return jax.tree.map(lambda part, c: _spread(c, part), params, constant, is_leaf=lambda node: node is not params)
+
+
+def _check_shape(shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if len(shape) > len(wanted) or any(a not in (1, b) for a, b in zip(shape[::-1], wanted[::-1], strict=False)):
+        raise ValueError(f"a prox's strength or bound must broadcast to the parameters' shape {wanted}; got {shape}")
 
 
 def _like(value: jax.Array, x: Any) -> jax.Array:
@@ -190,14 +206,15 @@ def _project_on_simplex(z: Tree, mass: Scalar) -> Tree:
     passes over z, where a sort takes log(size) slower ones.
     """
     top = jax.lax.stop_gradient(optax.tree.max(z))
-    z = jax.tree.map(lambda x: x - top, z)  # or a huge entry would swallow `mass`
+    shift = jnp.where(jnp.abs(top) > 4 * jax.lax.stop_gradient(mass), top, 0)  # a huge entry would swallow `mass`
+    z = jax.tree.map(lambda x: x - shift, z)
 
     def level(z: Tree, mass: Scalar, floor: jax.Array) -> jax.Array:
         kept = total(jax.tree.map(lambda x: jnp.where(x >= floor, x, 0), z))
         return (kept - mass) / total(jax.tree.map(lambda x: (x >= floor).astype(x.dtype), z))
 
     fixed = jax.lax.stop_gradient((z, mass))  # the search finds the support; the last `level` is differentiated
-    first = -jnp.asarray(fixed[1], top.dtype)
+    first = top - shift - jnp.asarray(fixed[1], top.dtype)
     floor, _ = jax.lax.while_loop(
         lambda taus: taus[1] > taus[0], lambda taus: (taus[1], level(*fixed, taus[1])), (first, level(*fixed, first))
     )

@@ -108,3 +108,17 @@ def test_subgradient_at_zero_is_zero(h):
 def test_bad_constants_are_refused(make, name):
     with pytest.raises(ValueError, match=name):
         make()
+
+
+def test_simplex_keeps_many_small_entries():
+    z = np.full(10**5, 0.1 / (10**5 - 1), np.float32)
+    z[0] = 0.9
+    np.testing.assert_allclose(prox.simplex()(jnp.asarray(z), 1.0), z, rtol=1e-3)
+
+
+def test_constants_follow_the_tree():
+    params = {"w": jnp.ones(2), "rest": [jnp.ones(()), None]}
+    clipped = prox.box(0, {"w": [0.25, 2], "rest": 0.5})(params, 1.0)
+    chex.assert_trees_all_equal(clipped, {"w": jnp.array([0.25, 1]), "rest": [jnp.array(0.5), None]})
+    with pytest.raises(ValueError, match=r"broadcast to.*\(2,\); got \(3,\)"):
+        prox.l1(np.ones(3))(jnp.ones(2), 1.0)

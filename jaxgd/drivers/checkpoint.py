@@ -25,14 +25,6 @@ FIRST_SAVE_SECONDS = 1.0
 COST_SHARE = 1 / 200  # of the run's time, that later saves may take
 
 
-def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def _raw(tree: Tree) -> list[Any]:
-    return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)]
-
-
 def _spans_devices(x: Any) -> bool:
     return isinstance(x, jax.Array) and devices.is_sharded(x)
 
@@ -69,7 +61,7 @@ class Checkpoint:
         if t == self.saved_at:
             return
         began, args = time.perf_counter(), self.ocp.args
-        carry, rows = _raw(snapshot), jax.tree.leaves(history.table)
+        carry, rows = jax.tree.leaves(snapshot), jax.tree.leaves(history.table)
         about = self.about | {"step": t, "every": history.every, "carry": _layout(carry), "history": _layout(rows)}
         about["arrays"] = identity.digest(carry + rows)
         about["digest"] = _seal(about)
@@ -93,7 +85,7 @@ class Checkpoint:
         steps = [int(name[5:]) for name in names if name.startswith("step_") and name[5:].isdigit()]
         if not steps:
             raise self._refuse(f"holds other files, such as {names[0]!r}, and no checkpoint of jaxgd")
-        t, templates = max(steps), _raw(snapshot)
+        t, templates = max(steps), jax.tree.leaves(snapshot)
         about = self._read(t, about=self.ocp.args.JsonRestore())["about"]
         self._compare(about, templates, history)
         if t > end:
@@ -103,13 +95,9 @@ class Checkpoint:
             raise self._refuse("is damaged: its arrays do not match their digest")
 
         leaves, structure = jax.tree.flatten(snapshot)
-        keyed = (
-            jax.random.wrap_key_data(x, impl=jax.random.key_impl(old)) if _is_key(old) else x
-            for x, old in zip(arrays, leaves, strict=False)
-        )
         history.table = jax.tree.structure(history.table).unflatten(map(np.array, arrays[len(leaves) :]))
         history.every, self.saved_at = about["every"], t
-        return t, structure.unflatten(keyed)
+        return t, structure.unflatten(arrays[: len(leaves)])
 
     def _read(self, t: int, **items: Any) -> Any:
         try:
@@ -149,9 +137,13 @@ class Checkpoint:
         return [read[str(i)] if str(i) in read else np.zeros(*each) for i, each in enumerate(layout)]
 
 
-def open_checkpoint(plan: Plan, jobs: Iterable[Job], params: Tree, more: dict[str, Tree]) -> Checkpoint | None:
+def open_checkpoint(
+    plan: Plan, jobs: Iterable[Job], params: Tree, more: dict[str, Tree], score: Any = None
+) -> Checkpoint | None:
     """The checkpoint for a run of these jobs (a sweep has one for each family), if the plan has a folder."""
     if plan.checkpoint is None:
         return None
     jobs = list(jobs)
-    return Checkpoint(plan.checkpoint, identity.facts(jobs, plan.record_every, more), identity.code(jobs, params))
+    return Checkpoint(
+        plan.checkpoint, identity.facts(jobs, plan.record_every, more), identity.code(jobs, params, score)
+    )

@@ -123,7 +123,7 @@ class Fleet(Driver):
         self.rungs = halving.rungs(settings, plan.steps) if prune else []
         self.passed = 0  # of the rungs
         self.old_scores = np.zeros((self.seeds, settings))  # at the last of those
-        self.sharded = devices.is_sharded(job)
+        self.sharded = devices.is_sharded(job)  # the groups depend on it, so it cannot wait for them
 
         history = History(row, (self.seeds, settings), plan.record_every or job.spacing)
         layout = list(self._layout())
@@ -184,7 +184,7 @@ class Fleet(Driver):
             return jax.tree.map(lambda x: x[index], runs[self.family_of[settings[0]]])
 
         parts = ((packed, part(*lanes), lanes) for packed, lanes in self._layout())
-        return [Group(packed, run, RUNNING in run.status, lanes) for packed, run, lanes in parts]
+        return [Group(packed, run, RUNNING in np.asarray(run.status), lanes) for packed, run, lanes in parts]
 
     def scores(self, groups: list[Group], runs: list[Run]) -> np.ndarray:
         """Each lane's score, and inf for one that diverged. Those that are not in `groups` keep their last one."""

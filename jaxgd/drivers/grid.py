@@ -11,6 +11,7 @@ from jaxgd._tree import Node, Tree, static
 from jaxgd.drivers import inputs
 from jaxgd.drivers.job import Job
 from jaxgd.optimizers.rule import check_scalar
+from jaxgd.solvers.objective import freeze, thaw
 
 Grid = dict[str, list[Any]]
 
@@ -62,13 +63,6 @@ def objective_names(grid: Grid, job: Job, factory: Callable[..., Any] | None) ->
     return frozenset(name for name in grid if name in ours or (name not in theirs and open_ended[0]))
 
 
-class Fixed(Node):
-    """A number that must stay concrete, such as a schedule's length."""
-
-    value: Any = static()
-    kind: type = static()  # since 1 == 1.0
-
-
 class Lanes(Node):
     """Seeds by settings of one job. Every array of theirs has those two leading axes."""
 
@@ -85,7 +79,7 @@ class Lanes(Node):
 
     def job_for(self, values: dict[str, Any]) -> Job:
         """The job of the setting with these mapped values."""
-        values = {name: v.value if isinstance(v, Fixed) else v for name, v in self.looped.items()} | values
+        values = thaw(self.looped) | values
         keywords = {name: value for name, value in values.items() if name in self.for_objective}
         arguments = {name: value for name, value in values.items() if name not in self.for_objective}
         if type(arguments.get("learning_rate")) in (int, float):
@@ -135,13 +129,7 @@ def families(grid: Grid, template: Lanes, mapped: list[str]) -> list[tuple[Lanes
         chosen = dict(zip(looped, choice, strict=True))
         ids = np.ravel(places[tuple(chosen.get(name, slice(None)) for name in grid)])
         index = dict(zip(grid, np.unravel_index(ids, shape) if grid else (), strict=True))
-        values = {name: _column(grid[name], name == "learning_rate")[index[name]] for name in mapped}
-        fixed = {name: grid[name][i] for name, i in chosen.items()}
-        fixed = {name: Fixed(v, type(v)) if is_numbers([v]) else v for name, v in fixed.items()}
+        values = {name: np.array(grid[name], jax.dtypes.canonicalize_dtype(float))[index[name]] for name in mapped}
+        fixed = freeze({name: grid[name][i] for name, i in chosen.items()}, (int, float))
         found.append((template.replace(mapped=values, looped=fixed), ids))
     return found
-
-
-def _column(values: list[Any], floating: bool) -> np.ndarray:
-    whole = not floating and all(type(value) is int and abs(value) < 2**31 for value in values)
-    return np.array(values, jax.dtypes.canonicalize_dtype(int if whole else float))

@@ -26,6 +26,7 @@ class History:
 
     def __init__(self, row: Row, lanes: tuple[int, ...], every: int) -> None:
         self.lanes, self.every = lanes, every
+        self.before: Row | None = None  # rows of an earlier run that do not fit this table's spacing
         self.table = jax.tree.map(lambda x: np.empty((*lanes, 0, *x.shape), x.dtype), row)
 
     def __len__(self) -> int:
@@ -57,6 +58,14 @@ class History:
         for column, new in zip(jax.tree.leaves(self.table), jax.tree.leaves(rows), strict=True):
             column[target] = new[source]  # of rows that share a slot, the last one stays
 
+    def inherit(self, rows: Row) -> None:
+        """Start from an earlier run's rows. At this table's spacing they become part of it, as if nothing had ended."""
+        rows = jax.tree.map(lambda x: np.asarray(x)[np.asarray(rows["step"]) >= 0], rows)
+        if np.any(rows["step"][:-1] % self.every):
+            self.before = rows
+        else:
+            self.write(rows)
+
     def respace(self, every: int) -> None:
         """Keep the rows at multiples of `every`, and each lane's last."""
         if every != self.every:
@@ -67,6 +76,9 @@ class History:
     def final(self, steps: np.ndarray) -> Row:
         """The table up to each lane's `steps`. A single run's has only the rows that it reached."""
         reached = (self.table["step"] >= 0) & (self.table["step"] <= steps[..., None])
+        if self.before is not None:
+            reached &= self.table["step"] > self.before["step"][-1]
+            return jax.tree.map(lambda old, new: np.concatenate([old, new[reached]]), self.before, self.table)
         if not self.lanes:
             return self.table if reached.all() else jax.tree.map(lambda x: x[reached], self.table)
         for column in jax.tree.leaves(self.table):

@@ -41,7 +41,7 @@ class Driver:
         self.job, self.plan, self.history = job, plan, history
         self.t, self.groups, self.end = t, groups, t + plan.steps
         self.unchecked = True  # whether step t still needs its check
-        self.interrupt: KeyboardInterrupt | None = None
+        self.interrupt: BaseException | None = None
         self.sharded = devices.is_sharded((groups[0].job.traced, groups[0].run.state))
 
     def snapshot(self) -> Tree:
@@ -63,7 +63,7 @@ class Driver:
         return any(group.running for group in self.groups)
 
     def drive(self, checkpoint: Checkpoint | None) -> None:
-        """Run to the end, or to a Ctrl-C, which is kept in `interrupt`. Either way every lane then has ended."""
+        """Run until every lane has ended. A Ctrl-C, or an error from the iterator, ends them and is kept."""
         progress, t0 = Progress(self.plan.progress, self.end), self.t
         if checkpoint is not None and (saved := checkpoint.load(self.snapshot(), self.history, self.end)):
             self.t, self.unchecked = saved[0], False
@@ -78,7 +78,11 @@ class Driver:
                 if checkpoint is not None and devices.agreed(checkpoint.is_due(), self.sharded):
                     checkpoint.save(self.t, self.snapshot(), self.history)
                 progress.show(self.t, lambda: min(np.asarray(group.run.report.value).min() for group in self.groups))
-        except KeyboardInterrupt as interrupt:
+        except BaseException as interrupt:
+            if not isinstance(interrupt, KeyboardInterrupt) and interrupt is not getattr(
+                self.plan.feeder, "failure", None
+            ):
+                raise
             self.interrupt = interrupt
         finally:
             progress.close()
@@ -97,7 +101,7 @@ class Driver:
         return np.where(status == Status.FINISHED, Status.OUT_OF_STEPS, status)
 
     def deliver(self, result: Tree) -> Tree:
-        """`result`; or, after a Ctrl-C, raise that again with the result attached."""
+        """`result`; or, after an interruption, raise that again with the result attached."""
         if self.interrupt is None:
             return result
         self.interrupt.result = result  # type: ignore[attr-defined]

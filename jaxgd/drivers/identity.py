@@ -15,6 +15,7 @@ from jaxgd._tree import Tree
 from jaxgd.drivers.batches import Minibatches
 from jaxgd.drivers.job import Job
 from jaxgd.drivers.program import pack, program
+from jaxgd.solvers.objective import thaw
 
 
 def _array_digest(x: Any) -> int:
@@ -48,7 +49,7 @@ def facts(jobs: list[Job], record_every: int | None, more: dict[str, Tree]) -> d
     named = {
         "data": source.data,
         "problem's data or constants": (job.objective.f, job.objective.view.arrays),
-        "args": job.objective.args,
+        "args": thaw(job.objective.args),
         "optimizer's hyperparameters": [job.optimizer for job in jobs],
         "prox": job.prox,
         "batch_size or sampling": (source.sizes, source.by_epoch) if isinstance(source, Minibatches) else None,
@@ -76,7 +77,7 @@ def _record(job: Job, x: Tree) -> Tree:
     return job.record and job.record(job.objective.view(x))
 
 
-def code(jobs: list[Job], params: Tree) -> dict[str, str]:
+def code(jobs: list[Job], params: Tree, score: Any) -> dict[str, str]:
     """A digest of what each function computes, the numbers hidden in its closure included."""
 
     def text(f: Callable[..., Tree], job: Job) -> str:
@@ -84,4 +85,5 @@ def code(jobs: list[Job], params: Tree) -> dict[str, str]:
         return str(traced.jaxpr) + digest(traced.captured)
 
     parts = {"objective": _objective, "optimizer": _optimizer, "record": _record}
-    return {name: _hash("".join(text(f, job) for job in jobs)) for name, f in parts.items()}
+    digests = {name: _hash("".join(text(f, job) for job in jobs)) for name, f in parts.items()}
+    return digests | {"score": _hash(text(_record, jobs[0].replace(record=score)))}

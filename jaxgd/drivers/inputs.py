@@ -1,5 +1,6 @@
 """From what the user holds to a `Job`: conversion, and refusal of what cannot be right."""
 
+import contextlib
 import functools
 import inspect
 import numbers
@@ -16,14 +17,17 @@ from jaxgd._tree import Tree, wide
 from jaxgd.drivers.batches import MAX_BLOCK, Minibatches, Samples, Source, Stream
 from jaxgd.drivers.job import Job
 from jaxgd.drivers.loop import spacing_at
+from jaxgd.drivers.program import pack, program
 from jaxgd.drivers.stream import Feeder
 from jaxgd.optimizers.mirror import Mirror, check_weights
-from jaxgd.optimizers.rule import check_optimizer, rule_of
+from jaxgd.optimizers.rule import as_transformation, chained_rules, rule_of
 from jaxgd.problems import Problem
 from jaxgd.solvers.adapter import prox_of
-from jaxgd.solvers.objective import Objective, View
+from jaxgd.solvers.objective import Objective, View, freeze
 
 BUDGET = 100_000  # steps, for a run to `tol` that names none
+EXACT = 2**24  # float32 holds every integer up to this
+NOT_TRACEABLE = (TypeError, IndexError, ValueError)  # JAX's ways to say that a traced float will not do
 
 
 class Plan(NamedTuple):
@@ -52,7 +56,11 @@ def _is_number_list(node: Any) -> bool:
 def _array(leaf: Any) -> Any:
     """A NumPy array for a list of numbers, a data frame or the like. Other leaves stay."""
     convert = isinstance(leaf, list) or (hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array | np.generic))
-    return np.asarray(leaf) if convert else leaf
+    array = np.asarray(leaf) if convert else leaf
+    if convert and array.dtype == object:  # as from a frame that mixes floats with booleans
+        with contextlib.suppress(TypeError, ValueError):
+            return array.astype(float)
+    return array
 
 
 def on_device(name: str, leaf: Any) -> Any:
@@ -61,6 +69,9 @@ def on_device(name: str, leaf: Any) -> Any:
         return leaf
     if leaf.dtype.kind in "OSUMm":
         raise TypeError(f"{name} must hold numbers; got an array of {leaf.dtype}")
+    held = jax.dtypes.canonicalize_dtype(leaf.dtype)
+    if held != leaf.dtype and held.kind in "iu" and (leaf.astype(held) != leaf).any():
+        raise ValueError(f"{name} holds integers too large for {held}: pass them as floats, or turn on jax_enable_x64")
     return jax.device_put(leaf)
 
 
@@ -129,7 +140,7 @@ def _takes_key(f: Callable[..., Any]) -> bool:
     if inspect.isfunction(f) and not f.__code__.co_kwonlyargcount and not hasattr(f, "__wrapped__"):
         return False  # the usual case, without the cost of a signature
     key = keywords_of(f).get("key")
-    return key is not None and key.kind is key.KEYWORD_ONLY
+    return key is not None and key.kind is key.KEYWORD_ONLY and "key" not in getattr(f, "keywords", ())
 
 
 def keywords_of(f: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -145,7 +156,9 @@ def _objective(f: Any, args: Any, view: View) -> Objective:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, such as (value,); got {type(args).__name__}")
     if not isinstance(f, Problem):
-        args = jax.tree.map(lambda x: float(x) if type(x) is np.float64 else on_device("args", _array(x)), tuple(args))
+        args = jax.tree.map(
+            lambda x: x.item() if isinstance(x, np.number | np.bool) else on_device("args", _array(x)), tuple(args)
+        )
         return Objective(f, args, {}, view, _takes_key(f))
     if args:
         raise ValueError(f"args must be empty for a Problem, which holds its own data; got {len(args)} of them")
@@ -227,18 +240,39 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def check_method(job: Job, params: Tree) -> Job:
-    """Refuse an optimizer and proxes that do not go together, and set the spacing of checks."""
+    """Refuse an optimizer and proxes that do not go together, and settle what depends on the whole job."""
     if job.optimizer is not None:
-        check_optimizer(job.optimizer)
+        as_transformation(job.optimizer)
         if isinstance(rule_of(job.optimizer), Mirror):
             check_weights("x0", params)
     proxes = prox_of(job.objective, job.optimizer, job.prox)
+    if job.optimizer is not None:
+        proxes += [prox for rule in chained_rules(job.optimizer.update) if (prox := rule.own_prox()) is not None]
     for other in proxes[1:]:
         if not _same(proxes[0], other):
             raise ValueError(
                 f"prox, the optimizer and the problem may bring only one prox; got {proxes[0]} and {other}"
             )
-    return job.replace(spacing=job.source.steps_worth(job.solver(job.objective).check_every))
+    job = job.replace(spacing=job.source.steps_worth(job.solver(job.objective).check_every))
+    return _with_integer_args(job, params) if int in map(type, jax.tree.leaves(job.objective.args)) else job
+
+
+def _value(job: Job, params: Tree) -> jax.Array:
+    return job.bound.whole(params)
+
+
+def _with_integer_args(job: Job, params: Tree) -> Job:
+    """Integers as floats, or fixed where the objective needs them as they are. Traced as int32, 10**-k would be 0."""
+
+    def having(args: Any) -> Job:
+        return job.replace(objective=job.objective.replace(args=args))
+
+    floats = jax.tree.map(lambda x: float(x) if type(x) is int else x, job.objective.args)
+    if all(abs(x) <= EXACT for x in jax.tree.leaves(job.objective.args) if type(x) is int):
+        with contextlib.suppress(*NOT_TRACEABLE):
+            program(_value, pack(having(floats)), params)
+            return having(floats)
+    return having(freeze(job.objective.args, (int,)))
 
 
 def prepare(
@@ -265,6 +299,8 @@ def prepare(
             raise TypeError(f"{name} must be a function {form}; got {value!r}")
     if tol is not None:
         _checks.nonnegative("tol", tol)
+        if np.ndim(tol):
+            raise ValueError(f"tol must be one number; got shape {np.shape(tol)}")
     every = None if record_every is None else _checks.count("record_every", record_every, 1)
     budget = BUDGET if steps is None else _checks.count("steps", steps, 0, 2**31 - 2)
     bound = _objective(objective, args, view)

@@ -10,7 +10,7 @@ import optax
 from jaxgd._tree import Node, Scalar, Tree, real_dtype, static, where
 from jaxgd.drivers.batches import Source, key_for
 from jaxgd.drivers.status import RUNNING, Status, Watch, far_above_start, is_finite, judge
-from jaxgd.prox import ProxFn
+from jaxgd.prox import ProxFn, penalty
 from jaxgd.solvers.adapter import make_solver, prox_of
 from jaxgd.solvers.base import Report, Solver
 from jaxgd.solvers.objective import Objective
@@ -52,7 +52,7 @@ class Job(Node):
 
     def solver(self, objective: Objective | None = None) -> Solver:
         random = self.source.random or self.objective.takes_key
-        return make_solver(objective or self.bound, self.optimizer, self.prox, random)
+        return make_solver(objective or self.bound, self.optimizer, self.the_prox(), random)
 
     def the_prox(self) -> ProxFn | None:
         return next(iter(prox_of(self.objective, self.optimizer, self.prox)), None)
@@ -60,11 +60,11 @@ class Job(Node):
     def start(self, x0: Tree, earlier: tuple[Tree, Scalar, Scalar] | None = None) -> Run:
         """The carry before the first check. `earlier` is the state, first value and first norm of a run to continue."""
         solver, prox, dtype = self.solver(), self.the_prox(), real_dtype(x0)
-        state, value0, norm0 = earlier or (solver.init(x0), jnp.nan, jnp.nan)
+        state, value0, norm0 = earlier or (solver.init(x0), jnp.inf, jnp.inf)
         if earlier is not None:
             state = solver.resume(_refit(state, jax.eval_shape(solver.init, x0)))
-        constrained = prox is not None and getattr(prox, "is_constraint", True)
-        feasible = self.bound.whole(prox(x0, 1.0)) if prox is not None and constrained else -jnp.inf
+        inside = prox(x0, 1.0) if prox is not None and getattr(prox, "is_constraint", True) else x0
+        feasible = -jnp.inf if inside is x0 and earlier is None else self.bound.whole(inside) + penalty(prox, inside)
         feasible = jnp.where(jnp.isfinite(feasible), feasible, -jnp.inf)
         watch = jnp.array(Watch(value0, norm0, feasible, jnp.inf, jnp.inf, 0), dtype)
         report = Report(x0, *(jnp.full((), jnp.inf, dtype) for _ in range(3)))
@@ -99,14 +99,14 @@ class Job(Node):
         report = like(solver.report(run.state, *self.bound.reporting), run.report)
         report = report._replace(gap=jax.lax.stop_gradient(report.gap))
         watch = Watch(*run.watch)
-        first = jnp.isnan(watch.value0)
+        first = jnp.isinf(watch.value0)
         watch = watch._replace(
             value0=jnp.where(first, report.value, watch.value0),
             grad_norm0=jnp.where(first, report.grad_norm, watch.grad_norm0),
         )
         status = jnp.where(last, Status.FINISHED if self.tol is None else Status.OUT_OF_STEPS, RUNNING)
         if self.tol is not None:
-            judged = judge(watch, run.report, report, t, self.spacing, self.tol, solver.certified)
+            judged = judge(solver, watch, run.report, report, t, self.spacing, self.tol)
             watch, verdict = where(scheduled | last, judged, (watch, RUNNING))
             status = jnp.where(verdict == RUNNING, status, verdict)
         running, finite = run.status == RUNNING, is_finite(report)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgd._tree import Scalar, Tree, where
 from jaxgd.drivers.job import Job, Row, Run
@@ -81,10 +82,11 @@ def blank(dtype: Any) -> Scalar:
 
 
 def blank_rows(job: Job, run: Run, count: int | None) -> Row:
-    """`count` empty rows of history, or as many as suit a chunk."""
+    """`count` empty rows of history; or as many as suit a chunk, with no NaN to trip `jax_debug_nans`."""
     row = jax.eval_shape(lambda report: job.row(report, 0), run.report)
+    fill = blank if count else lambda dtype: np.nan_to_num(blank(dtype))
     count = count or max(min(CHUNK_ROW_BYTES // row_bytes(row), ROWS + 2), 3)
-    return jax.tree.map(lambda x: jnp.full((count, *x.shape), blank(x.dtype), x.dtype), row)
+    return jax.tree.map(lambda x: jnp.full((count, *x.shape), fill(x.dtype), x.dtype), row)
 
 
 def row_bytes(row: Row) -> int:

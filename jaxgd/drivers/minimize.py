@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxgd._checks import is_tracer
 from jaxgd._tree import Scalar, Tree
 from jaxgd.drivers import devices, inputs
 from jaxgd.drivers.checkpoint import open_checkpoint
@@ -19,9 +20,9 @@ from jaxgd.drivers.job import Job, Row, Run
 from jaxgd.drivers.loop import advance, advance_fixed, slot
 from jaxgd.drivers.program import pack, program, under_trace
 from jaxgd.drivers.result import Result, complain
-from jaxgd.drivers.status import Status
+from jaxgd.drivers.status import Status, Watch, residual_and_targets
 from jaxgd.prox import ProxFn
-from jaxgd.solvers.implicit import differentiable
+from jaxgd.solvers.implicit import differentiable, with_derivative
 
 
 def minimize(
@@ -100,7 +101,7 @@ def _start(job: Job, params: Tree, earlier: Any) -> tuple[Run, Row]:
 def _origin(earlier: Result | None) -> Any:
     if earlier is None:
         return None
-    if np.ndim(earlier.value) or earlier.status is Status.DIVERGED:
+    if np.ndim(earlier.value) or (not is_tracer(earlier.status) and earlier.status == Status.DIVERGED):
         raise ValueError("x0 is a Result that cannot go on, as it diverged or holds many runs: start from its params")
     return earlier.state, earlier.history["value"][0], earlier.history["grad_norm"][0]
 
@@ -124,7 +125,7 @@ def _eager(job: Job, plan: inputs.Plan, params: Tree, earlier: Result | None) ->
     run = job.start(params, origin) if devices.is_sharded(params) else start(packed, params, origin)[0]
     history = History(row, (), plan.every(t, job.spacing))
     if earlier is not None:
-        history.write(earlier.history)
+        history.inherit(earlier.history)
     driver = Driver(job, plan, [Group(packed, run, True)], history, t)
     driver.drive(open_checkpoint(plan, [job], params, {"seed": job.seed, "x0": params}))
     run = driver.groups[0].run
@@ -152,13 +153,29 @@ def _traced(job: Job, plan: inputs.Plan, params: Tree, earlier: Result | None) -
     whole = program(_whole_run(plan.steps, every), *arguments)
     check_size(whole.shapes[1], 1, 1, every)
     _check_columns(whole.shapes[1], earlier)
-    unrolled = job.tol is None and job.solver().unrolls
-    run, history = whole(*arguments) if unrolled else whole.as_constant(*arguments)
-    if not unrolled:
-        solved = run.status <= Status.FINISHED
-        x, value = differentiable(job.bound, job.the_prox(), run.report.params, run.report.value, solved)
+    unrolls = job.tol is None and job.solver().unrolls
+    if unrolls and not job.solver().adapts:
+        run, history = whole(*arguments)
+    else:
+        run, history = whole.as_constant(*arguments)
+        x, value = _with_derivatives(job, run, (lambda: whole(*arguments)[0].report[:2]) if unrolls else None)
         run = run._replace(report=run.report._replace(params=x, value=value))
     if earlier is not None:
         repeated = 1 if job.tol is None else 0  # to `tol`, the first row is the start only until a check takes its slot
         history = jax.tree.map(lambda old, new: jnp.concatenate([old, new[repeated:]]), earlier.history, history)
     return _result(job, run, history, jnp.maximum(run.step, 0), run.status)
+
+
+def _with_derivatives(job: Job, run: Run, unrolled: Callable[[], Any] | None) -> tuple[Tree, jax.Array]:
+    """The run's point and value, with the minimiser's derivatives if it got there; else the `unrolled` ones, or NaN.
+
+    A line search that has arrived takes any step, however long, so that derivatives through its steps blow up.
+    """
+    solved = run.status == Status.CONVERGED
+    if job.tol is None:
+        residual, _, enough = residual_and_targets(job.solver(), run.report, Watch(*run.watch), jnp.nan)
+        solved = (run.status == Status.FINISHED) & (residual <= enough)
+    implicit = functools.partial(differentiable, job.bound, job.the_prox(), run.report.params, run.report.value)
+    if unrolled is None:
+        return implicit(solved)
+    return with_derivative(run.report[:2], jax.lax.cond(solved, lambda: implicit(True), unrolled), jnp.ones(()))

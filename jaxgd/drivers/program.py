@@ -1,14 +1,12 @@
 """Compilation of functions whose arguments mix arrays with Python objects, such as the user's objective.
 
 It differs from `jax.jit` in two ways. Arrays that a function captures are passed to XLA as arguments, so their size
-adds nothing to the time to compile. And a function is traced again when a number or an array that it names is rebound.
+adds nothing to the time to compile. And a function is traced again when a number or an array that it reads has changed.
 """
 
-import dis
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from types import CodeType, FunctionType
 from typing import Any
 
 import jax
@@ -16,6 +14,7 @@ import numpy as np
 
 from jaxgd._checks import is_tracer
 from jaxgd._tree import Node, Tree, static
+from jaxgd.drivers.captures import Same, captured
 
 CACHE_SIZE = 128
 ARRAYS = (jax.Array, np.ndarray, np.number)
@@ -31,60 +30,8 @@ def under_trace() -> bool:
 def _trace_states() -> tuple[Callable[[], Any], Any]:
     from jax.extend.core import get_opaque_trace_state  # here, as it takes longer to import than all of jaxgd
 
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return get_opaque_trace_state, get_opaque_trace_state()
-
-
-class _Same:
-    """A key that equals only a key of the same object, which it keeps alive."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
-
-
-@functools.lru_cache(CACHE_SIZE)
-def _names_read(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The globals that some code reads, and the outer names that it assigns, which are its own affair."""
-    inner = [_names_read(c) for c in code.co_consts if isinstance(c, CodeType)]
-    steps = list(dis.get_instructions(code))
-    read = [s.argval for s in steps if s.opname == "LOAD_GLOBAL"] + [name for names, _ in inner for name in names]
-    assigned = {s.argval for s in steps if s.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    return tuple(dict.fromkeys(read)), frozenset(assigned.union(*(names for _, names in inner)))
-
-
-def _captured(value: Any, depth: int = 3) -> Hashable:
-    """A key that changes when the function `value`, or one that it calls, would see other numbers or arrays."""
-    if isinstance(value, int | float | complex | np.number | str):
-        return value
-    if isinstance(value, jax.Array | np.ndarray):
-        return _Same(value)
-    if depth == 0:
-        return None
-    if isinstance(value, FunctionType):
-        if value.__module__ and value.__module__.partition(".")[0] in ("jax", "jaxgd", "optax"):
-            return None
-        read, assigned = _names_read(value.__code__)
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        seen = {name: value.__globals__.get(name) for name in read} | {name: _contents(cell) for name, cell in cells}
-        return _Same(value), *(_captured(v, depth - 1) for name, v in seen.items() if name not in assigned)
-    if isinstance(value, functools.partial):
-        return _captured(value.func, depth)
-    if isinstance(value, tuple) and len(value) < 16:
-        return tuple(_captured(v, depth - 1) for v in value)
-    return None
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # a name that is not bound yet
-        return None
 
 
 class Packed(Node):
@@ -97,7 +44,7 @@ class Packed(Node):
     def unpack(self) -> Any:
         traced = iter(self.traced)
         leaves = (next(traced) if other is None else other[0] for other in self.others)
-        return self.structure.unflatten(leaf.value if isinstance(leaf, _Same) else leaf for leaf in leaves)
+        return self.structure.unflatten(leaf.value if isinstance(leaf, Same) else leaf for leaf in leaves)
 
 
 def pack(tree: Any) -> Packed:
@@ -108,7 +55,7 @@ def pack(tree: Any) -> Packed:
             traced.append(leaf)
             others.append(None)
         else:
-            others.append((leaf if isinstance(leaf, Hashable) and _hashes(leaf) else _Same(leaf), _captured(leaf)))
+            others.append((leaf if isinstance(leaf, Hashable) and _hashes(leaf) else Same(leaf), captured(leaf)))
     return Packed(traced, structure, tuple(others))
 
 

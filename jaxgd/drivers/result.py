@@ -95,4 +95,4 @@ def _missed(result: Result, tol: float) -> str:
     cure = "Raise tol"
     if precision([x for x in jax.tree.leaves(result.params) if hasattr(x, "dtype")]) > 1e-10:
         cure += ', or turn on x64 with jax.config.update("jax_enable_x64", True) and pass float64 arrays'
-    return f"stalled {place}: rounding allows no more. {cure}. A kink, or a step far too small, stalls a run too"
+    return f"stalled {place}: rounding allows no more. {cure}. A kink or an ill-suited step can stall a run too"

@@ -28,7 +28,7 @@ def _hash(*words: Scalar) -> jax.Array:
 
 def uniform(seed: jax.Array, t: jax.Array, steps: int, size: int, n: int) -> jax.Array:
     """Batches t .. t + steps - 1, each of `size` independent rows out of n."""
-    bits = _hash(seed, t + jnp.arange(steps, dtype=t.dtype)[:, None], jnp.arange(size))
+    bits = _hash(seed, t + jnp.arange(steps, dtype=t.dtype)[:, None], jnp.arange(size)[None])
     fair = bits <= U32(2**32 - 1 - 2**32 % n)  # above this, the remainder would favour the first rows
     return (jnp.where(fair, bits, _hash(bits)) % U32(n)).astype(jnp.int32)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._tree import Scalar, largest, precision
-from jaxgd.solvers.base import Report, default_tolerances
+from jaxgd.solvers.base import Report, Solver, default_tolerances
 
 RUNNING = -1
 PATIENCE = 8  # checks without progress, on top of a quarter of the run so far, before a run has stalled
@@ -27,9 +27,9 @@ class Status(enum.IntEnum):
 class Watch(NamedTuple):
     """What a judgement needs to remember. Each field is a real scalar."""
 
-    value0: Scalar  # NaN until the first check
+    value0: Scalar  # inf until the first check
     grad_norm0: Scalar
-    feasible_value0: Scalar  # the value at the start's projection, under a constraint
+    feasible_value0: Scalar  # the value at this call's start, projected under a constraint; -inf if that is value0
     best_value: Scalar
     best_residual: Scalar
     active_at: Scalar  # the last step that showed progress or lively motion
@@ -44,21 +44,30 @@ def far_above_start(watch: Watch, value: jax.Array) -> jax.Array:
     return value > value0 + 1000 * jnp.maximum(jnp.abs(value0), 1)
 
 
+def residual_and_targets(solver: Solver, now: Report, watch: Watch, tol: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    """What `tol` bounds; the bound (NaN asks for the default); and the one that will do once a run has stalled."""
+    aim, enough = default_tolerances(solver.certified, now, watch.value0, watch.grad_norm0)
+    if not solver.adapts:  # its step may just be too small, so a gradient that was small from the start proves nothing
+        enough = jnp.where(solver.certified, enough, jnp.minimum(enough, 100 * aim))
+    residual = jnp.where(solver.certified, now.gap, now.grad_norm)
+    return residual, jnp.where(jnp.isnan(tol), aim, tol), jnp.where(jnp.isnan(tol), enough, tol)
+
+
 def judge(
-    watch: Watch, before: Report, now: Report, t: jax.Array, spacing: int, tol: Scalar, certified: Scalar
+    solver: Solver, watch: Watch, before: Report, now: Report, t: jax.Array, spacing: int, tol: Scalar
 ) -> tuple[Watch, jax.Array]:
-    """CONVERGED, STALLED or RUNNING, for a run to `tol` (NaN for the default) checked every `spacing` steps.
+    """CONVERGED, STALLED or RUNNING, for a run to `tol` checked every `spacing` steps.
 
     A run has stalled when it has long set no record and only jitters. One that still moves, as in a cycle or a noise
     ball, goes on to OUT_OF_STEPS.
     """
-    residual, eps = jnp.where(certified, now.gap, now.grad_norm), precision(now.params)
-    aim, enough = default_tolerances(certified, now, watch.value0, watch.grad_norm0)
-    aim, enough = jnp.where(jnp.isnan(tol), aim, tol), jnp.where(jnp.isnan(tol), enough, tol)
-
+    (residual, aim, enough), eps = residual_and_targets(solver, now, watch, tol), precision(now.params)
     noise = 16 * eps * jnp.abs(now.value)
-    lower, closer = now.value < watch.best_value - noise, residual < 0.99 * watch.best_residual
     moved = largest(jax.tree.map(jnp.subtract, now.params, before.params)) > 64 * eps * largest(now.params)
+    lower, closer = (
+        now.value < watch.best_value - noise,
+        residual < jnp.where(moved, 0.9999, 0.99) * watch.best_residual,
+    )
     active = lower | closer | (moved & (jnp.abs(now.value - before.value) > noise))
     watch = watch._replace(
         best_value=jnp.where(lower, now.value, watch.best_value),
@@ -67,5 +76,5 @@ def judge(
     )
     patience = jnp.where(watch.active_at > 0, 1, 32) * float(PATIENCE * spacing)  # a warm-up may start with zero steps
     stalled = t - watch.active_at > patience + t / 4
-    converged = residual <= jnp.where(stalled, enough, aim)
+    converged = (residual <= jnp.where(stalled, enough, aim)) & ((t > 0) | (not solver.blind_start))
     return watch, jnp.where(converged, Status.CONVERGED, jnp.where(stalled, Status.STALLED, RUNNING))

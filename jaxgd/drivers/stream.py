@@ -33,7 +33,7 @@ class Feeder:
         self.first = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x), self.held)
         self.stacks: list[Stack] = []
         self.taken = self.end = 0
-        self.interrupt: KeyboardInterrupt | None = None
+        self.failure: BaseException | None = None  # what reading raised
 
     def begin(self, t: int, end: int, skip: int = 0) -> None:
         """Start at step t, after passing over `skip` batches that an earlier process has used."""
@@ -46,8 +46,8 @@ class Feeder:
         self.stacks = [stack for stack in self.stacks if stack.stop > t]
         if not self.stacks:
             self.prefetch()
-        if self.interrupt is not None:
-            raise self.interrupt
+        if self.failure is not None and (isinstance(self.failure, KeyboardInterrupt) or not self.stacks):
+            raise self.failure
         return self.stacks[0] if self.stacks else None
 
     def idle(self) -> Stack:
@@ -56,11 +56,12 @@ class Feeder:
         return self._close([self._column(x, self._length(batch)) for x in batch], 0)
 
     def prefetch(self) -> None:
-        """Fetch a stack. A Ctrl-C waits for the next call of `at`, so that the chunk that is running still counts."""
+        """Fetch a stack. An exception waits for `at`, so that the steps that can be taken still count."""
         try:
-            self._fetch()
-        except KeyboardInterrupt as interrupt:
-            self.interrupt = interrupt
+            if self.failure is None:
+                self._fetch()
+        except (Exception, KeyboardInterrupt) as failure:
+            self.failure = failure
 
     def _fetch(self) -> None:
         """Stack the next batches. One of another shape, such as a short last one, starts a stack of its own."""

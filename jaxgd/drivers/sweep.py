@@ -1,5 +1,6 @@
 """Many runs."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -76,8 +77,8 @@ def sweep(
     jobs = (
         f.lanes.job_for({name: x[0] for name, x in f.lanes.mapped.items()}).replace(seed=seed_array[0]) for f in found
     )
-    facts = {"grid": table, "seed": seed_array, "pruning (which depends on steps)": fleet.rungs}
-    fleet.drive(open_checkpoint(plan, jobs, first, facts | {"x0": params}))
+    facts = {"grid": list(table.items()), "seed": seed_array, "pruning (which depends on steps)": fleet.rungs}
+    fleet.drive(open_checkpoint(plan, jobs, first, facts | {"x0": params}, score if prune else None))
     return fleet.deliver(_result(fleet, table, job))
 
 
@@ -106,13 +107,14 @@ def _starts(objective: Any, x0: Tree, seeds: np.ndarray) -> tuple[Tree, View]:
 def _checked(template: Lanes, grid: Grid, params: Tree) -> Lanes:
     """Build a job from each value while it is still concrete, so that a bad one is refused."""
     first = {name: values[0] for name, values in grid.items()}
-    spacing = inputs.check_method(template.job_for(first), params).spacing
+    settled = inputs.check_method(template.job_for(first), params)
     for name, values in grid.items():
         for value in values[1:]:
             job = template.job_for(first | {name: value})
             if not is_numbers([value]) or job.prox is not None:
                 inputs.check_method(job, params)
-    return template.replace(job=template.job.replace(spacing=spacing))
+    objective = template.job.objective.replace(args=settled.objective.args)
+    return template.replace(job=template.job.replace(objective=objective, spacing=settled.spacing))
 
 
 def _families(grid: Grid, template: Lanes, params: Tree, plan: inputs.Plan) -> tuple[list[Family], Row]:
@@ -126,15 +128,16 @@ def _families(grid: Grid, template: Lanes, params: Tree, plan: inputs.Plan) -> t
     def can_map(name: str) -> bool:
         try:
             probe(families({name: values[:1] for name, values in grid.items()}, template, [name])[0][0], params, plan)
-        except (TypeError, IndexError, ValueError):
+        except inputs.NOT_TRACEABLE:
             return False
         return True
 
-    numeric = [name for name, values in grid.items() if is_numbers(values)]
-    try:
+    def fits_floats(values: list[Any]) -> bool:
+        return is_numbers(values) and all(abs(value) <= inputs.EXACT for value in values if type(value) is int)
+
+    numeric = [name for name, values in grid.items() if fits_floats(values)]
+    with contextlib.suppress(*inputs.NOT_TRACEABLE):  # a true fault comes again below
         return build(numeric)
-    except (TypeError, IndexError, ValueError):  # JAX's ways to say that a tracer will not do; a true fault comes again
-        pass
     return build(list(filter(can_map, numeric)))
 
 

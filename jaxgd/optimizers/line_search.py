@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxgd import _checks
-from jaxgd._tree import Node, Scalar, Tree, dot, is_none, map_present, precision
+from jaxgd._tree import Node, Scalar, Tree, dot, is_none, largest, map_present, precision
 
 MAX_TRIALS = 100
 
@@ -46,7 +46,7 @@ class Backtracking(Node):
             raise TypeError("backtracking() needs update(grads, state, params, value=f(params), value_fn=f)")
         dtype = state.trial.dtype
         g = g if grad is None else map_present(lambda _, true: true, g, grad)  # as it was before any clipping
-        usable = jnp.isfinite(value) & jnp.isfinite(dot(g, g))
+        usable = jnp.isfinite(value) & jnp.isfinite(largest(g))
         scale = jnp.where(usable, jnp.maximum(0.99 * state.scale, jnp.abs(value)), state.scale).astype(dtype)
         noise = 16 * max(precision(g), float(jnp.finfo(jnp.result_type(value)).eps)) * scale
 

@@ -21,7 +21,6 @@ class MirrorState(NamedTuple):
     def eval_params(self, params: Tree) -> Tree:
         return overlay(params, self.log_weights, lambda x, log_x: jnp.where(self.count == 0, x, jnp.exp(log_x)))
 
-    @property
     def prox_step(self) -> jax.Array:
         return self.step_size
 

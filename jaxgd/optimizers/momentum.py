@@ -34,7 +34,6 @@ class MomentumState(NamedTuple):
         lead = self.gamma if self.delta is None else self.gamma - self.delta
         return overlay(params, self.velocity, lambda y, v: y - lead * v)
 
-    @property
     def prox_step(self) -> jax.Array | None:
         return None if self.x is None else self.step_size
 
@@ -80,8 +79,7 @@ class Momentum(Rule):
 
     def init(self, params: Tree) -> MomentumState:
         dtype, count = real_dtype(trainable(params)), jnp.zeros((), jnp.int32)
-        searching = isinstance(self.learning_rate, Backtracking)
-        search = self.learning_rate.init(dtype) if searching else None
+        search = self.learning_rate.init(dtype) if self.searches else None
         eta = at(search.trial if search else self.learning_rate, count, dtype)
         gamma, delta, theta = (jnp.full((), value, dtype) for value in (0, 0, 1))
         x = None if self.prox is None else copy(params)
@@ -127,6 +125,10 @@ class Momentum(Rule):
         if state.search is None:
             return at(self.learning_rate, state.count, state.step_size.dtype), None, None
         return self.learning_rate.search(state.search, y, g, lambda eta: self._descend(g, eta, y), **extra)
+
+    @property
+    def searches(self) -> bool:
+        return isinstance(self.learning_rate, Backtracking)
 
     def own_prox(self) -> ProxFn | None:
         return self.prox
@@ -224,7 +226,8 @@ def nag(
         x_{t+1} = prox(y_t - eta_t grad f(y_t), eta_t)
         y_{t+1} = x_{t+1} + beta_{t+1} (x_{t+1} - x_t)
 
-    `params` is y. Evaluate and ship x, which is `eval_params(state, params)`.
+    `params` is y. Evaluate and ship x, which is `eval_params(state, params)`. For that to hold, nothing may change
+    the updates after this rule: in a chain, put it last.
 
     Args:
         learning_rate: eta, as a number, a schedule or `backtracking()`.

@@ -1,7 +1,7 @@
 """The two points of a method: where it takes its gradient (`params`), and the one that its theorem speaks of."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,26 @@ import optax
 from jaxgd._tree import Tree
 
 
-def find_states(state: optax.OptState, having: str) -> list[Any]:
-    """The outermost nodes of an optax state whose type has the attribute `having`."""
+@runtime_checkable
+class Reporting(Protocol):
+    """A state whose method reports another point than `params`."""
+
+    def eval_params(self, params: Tree) -> Tree: ...
+
+
+@runtime_checkable
+class Proximal(Protocol):
+    """The state of a method that can apply a prox."""
+
+    def prox_step(self) -> jax.Array | None:
+        """The current step, if it does apply one."""
+
+
+def find_states(state: optax.OptState, kind: Any) -> list[Any]:
+    """The outermost nodes of an optax state that are of this kind."""
 
     def found(node: Any) -> bool:
-        return hasattr(type(node), having)
+        return isinstance(node, tuple) and issubclass(type(node), kind)
 
     return [node for node in jax.tree.leaves(state, is_leaf=found) if found(node)]
 
@@ -45,12 +60,12 @@ def eval_params(state: optax.OptState, params: Tree) -> Tree:
     >>> print(f"{1 + updates:.2f} {eval_params(state, 1 + updates):.2f}")
     0.81 0.90
     """
-    for found in find_states(state, "eval_params"):
+    for found in find_states(state, Reporting):
         params = found.eval_params(params)
     return params
 
 
 def prox_step(state: optax.OptState) -> jax.Array | None:
     """The current step of the rule in `state` that applies a prox; None if no rule does."""
-    steps = (found.prox_step for found in find_states(state, "prox_step"))
+    steps = (found.prox_step() for found in find_states(state, Proximal))
     return next((step for step in steps if step is not None), None)

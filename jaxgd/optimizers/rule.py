@@ -25,6 +25,11 @@ class Rule(Node):
     def update(self, updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         raise NotImplementedError
 
+    @property
+    def searches(self) -> bool:
+        """Whether a line search picks the step."""
+        return False
+
     def own_prox(self) -> ProxFn | None:
         """The prox that this rule applies."""
         return None
@@ -43,6 +48,17 @@ def rule_of(optimizer: optax.GradientTransformation) -> Rule | None:
     return bound[0] if bound and isinstance(bound[0], Rule) else None
 
 
+def chained_rules(update: Any) -> list[Rule]:
+    """The jaxgd rules that act on all the parameters in `update`: itself, or the links of an `optax.chain`."""
+    bound = getattr(update, "args", ())
+    if bound and isinstance(bound[0], Rule):
+        return [bound[0]]
+    if not getattr(update, "__qualname__", "").startswith("chain."):
+        return []
+    held = (cell.cell_contents for cell in update.__closure__ or ())
+    return [rule for links in held if isinstance(links, tuple) for link in links for rule in chained_rules(link)]
+
+
 def at(value: ScalarOrSchedule, count: jax.Array, dtype: DTypeLike) -> jax.Array:
     """A hyperparameter at step `count`, in a buffer of its own."""
     return jnp.array(value(count) if callable(value) else value, dtype)
@@ -58,9 +74,12 @@ def check_scalar(name: str, value: ScalarOrSchedule, below: float = np.inf) -> N
         raise ValueError(f"{name} must be one number; got shape {np.shape(value)}. jaxgd.sweep runs several.")
 
 
-def check_optimizer(optimizer: Any) -> None:
+def as_transformation(optimizer: Any) -> optax.GradientTransformation:
+    if isinstance(optimizer, optax.MultiSteps):
+        return optimizer.gradient_transformation()
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(f"optimizer must be an optax transformation, such as jaxgd.gd(0.1); got {optimizer!r}")
+    return optimizer
 
 
 def trainable(params: Tree) -> Tree:

@@ -11,8 +11,8 @@ from jaxgd.optimizers.points import eval_params, overlay, prox_step
 from jaxgd.optimizers.rule import (
     Rule,
     ScalarOrSchedule,
+    as_transformation,
     at,
-    check_optimizer,
     check_scalar,
     copy,
     need_params,
@@ -32,6 +32,10 @@ class Wrapper(Rule):
         need_params(params, updates, "averaged or best_iterate")
         x = eval_params(state, params)
         return x, *optax.with_extra_args_support(self.inner).update(updates, state, params, **extra)
+
+    @property
+    def searches(self) -> bool:
+        return (rule := rule_of(self.inner)) is not None and rule.searches
 
     def own_prox(self) -> ProxFn | None:
         rule = rule_of(self.inner)
@@ -96,9 +100,8 @@ def averaged(
     >>> float(jaxgd.minimize(lambda x: x, 0.0, averaged(jaxgd.gd(1.0)), steps=3).params)  # of 0, -1 and -2
     -1.0
     """
-    check_optimizer(optimizer)
     check_scalar("weights", weights)
-    return Averaged(optimizer, weights).transformation()
+    return Averaged(as_transformation(optimizer), weights).transformation()
 
 
 class BestState(NamedTuple):
@@ -141,5 +144,4 @@ def best_iterate(optimizer: optax.GradientTransformation) -> optax.GradientTrans
     >>> float(jaxgd.minimize(jnp.abs, 1.25, best_iterate(jaxgd.gd(1.0)), steps=10).params)
     0.25
     """
-    check_optimizer(optimizer)
-    return Best(optimizer).transformation()
+    return Best(as_transformation(optimizer)).transformation()

@@ -52,7 +52,9 @@ def check_column(history: Mapping[str, Any], name: str) -> None:
 def history(history: Mapping[str, Any], name: str = "value", ax: Any = None) -> Any:
     """One column of a history against the step. Leading axes, from `vmap`, give a curve each."""
     check_column(history, name)
-    steps, values = (np.reshape(history[key], (-1, 1, np.shape(history["step"])[-1])) for key in ("step", name))
+    *lanes, rows = np.shape(history["step"])
+    shape = int(np.prod(lanes)), 1, rows
+    steps, values = (np.reshape(history[key], shape) for key in ("step", name))
     ax = curves(steps, values, [""] * len(steps), ax)
     ax.set_ylabel(name, parse_math=False)
     return ax

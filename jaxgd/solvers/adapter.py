@@ -6,17 +6,39 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgd import schedules
-from jaxgd._tree import Scalar, Tree, largest, norm, precision, static
+from jaxgd._tree import Node, Scalar, Tree, largest, norm, precision, static
 from jaxgd.optimizers import averaged, backtracking, eval_params, gd, nag
 from jaxgd.optimizers.points import find_states, prox_step
-from jaxgd.optimizers.rule import rule_of
+from jaxgd.optimizers.rule import as_transformation, rule_of
+from jaxgd.optimizers.wrappers import BestState
 from jaxgd.prox import Prox, ProxFn, penalty
 from jaxgd.solvers.base import Report, Solver
 from jaxgd.solvers.objective import Objective
 from jaxgd.solvers.structured import structured_solver
 
 Key = jax.Array | None
+
+
+class StoredKey(Node):
+    """A random key of an optimizer's state as plain integers, which NumPy and orbax can hold."""
+
+    data: jax.Array
+    impl: Any = static()
+
+
+def _store_keys(state: Tree) -> Tree:
+    def store(x: Any) -> Any:
+        is_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+        return StoredKey(jax.random.key_data(x), jax.random.key_impl(x)) if is_key else x
+
+    return jax.tree.map(store, state)
+
+
+def _load_keys(state: Tree) -> Tree:
+    def load(x: Any) -> Any:
+        return jax.random.wrap_key_data(x.data, impl=x.impl) if isinstance(x, StoredKey) else x
+
+    return jax.tree.map(load, state, is_leaf=lambda x: isinstance(x, StoredKey))
 
 
 class AdapterState(NamedTuple):
@@ -29,11 +51,20 @@ class Adapter(Solver):
     optimizer: optax.GradientTransformation
     prox: ProxFn | None
     certifies: bool = static()  # whether this is a Problem with its own prox, so that its gap applies
-    searches: bool = static()  # whether a step costs several evaluations, so that reports can come more often
+    searches: bool = static()  # whether the rule has a line search
+    random: bool = static()  # whether the gradients are noisy
 
     @property
     def check_every(self) -> int:
-        return 8 if self.searches else 16
+        return 8 if self.adapts else 16  # a line search makes a step cost about two
+
+    @property
+    def adapts(self) -> bool:
+        return self.searches and not self.random
+
+    @property
+    def blind_start(self) -> bool:
+        return self.searches and self.prox is not None
 
     @property
     def certified(self) -> Scalar:
@@ -41,9 +72,12 @@ class Adapter(Solver):
         return problem.certified if problem is not None and self.certifies else False
 
     def init(self, x0: Tree) -> AdapterState:
-        state = AdapterState(x0, self.optimizer.init(x0))
-        if self.prox is None and any(s.x is not None for s in find_states(state.opt_state, "x")):
-            raise ValueError("optimizer holds a prox inside a chain or wrapper: pass the same one as prox= too")
+        state = AdapterState(x0, _store_keys(self.optimizer.init(x0)))
+        if self.prox is None and prox_step(state.opt_state) is not None:
+            raise ValueError(
+                "optimizer holds a prox inside a chain or wrapper: pass the same one as prox= too "
+                "(for mirror_descent, prox.simplex())"
+            )
         if self._differentiates_penalty(state) and (not isinstance(self.prox, Prox) or self.prox.is_constraint):
             raise ValueError(
                 "optimizer cannot apply a prox, and a constraint or a custom prox has no penalty to differentiate: "
@@ -64,43 +98,47 @@ class Adapter(Solver):
         if hidden is not None:
             value, grad = self._add_penalty(params, value, grad)
         ranked = {}  # optax's line searches refuse a keyword that they do not know
-        if find_states(state.opt_state, "best"):
+        if find_states(state.opt_state, BestState):
             ranked["objective_fn"] = lambda x: self.objective.whole(x) + penalty(self.prox, x)
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
             grad,
-            state.opt_state,
+            _load_keys(state.opt_state),
             params,
             value=value,
             grad=grad,
             value_fn=lambda x: self.objective.smooth(x, batch, key) + penalty(hidden, x),
             **ranked,
         )
-        return AdapterState(optax.apply_updates(params, updates), opt_state)
+        return AdapterState(optax.apply_updates(params, updates), _store_keys(opt_state))
 
     def report(self, state: AdapterState, batch: Tree, key: Key) -> Report:
         x = eval_params(state.opt_state, state.params)
         value, grad, gap = self.objective.evaluate(x, batch, key)
         if self._differentiates_penalty(state):
             value, grad = self._add_penalty(x, value, grad)
-        elif self.prox is not None:
-            value, grad = (
-                value + penalty(self.prox, x),
-                gradient_mapping(self.prox, x, grad, prox_step(state.opt_state)),
-            )
-        return Report(x, value, norm(grad), gap if self.certifies else jnp.full_like(value, jnp.inf))
+        if self.prox is None or (eta := prox_step(state.opt_state)) is None:
+            residual = norm(grad)
+        else:
+            value, residual = value + penalty(self.prox, x), mapping_norm(self.prox, x, grad, eta)
+        return Report(x, value, residual, gap if self.certifies else jnp.full_like(value, jnp.inf))
 
 
-def gradient_mapping(prox: ProxFn, x: Tree, grad: Tree, eta: Scalar) -> Tree:
-    """(x - prox(x - eta grad, eta)) / eta, which is 0 exactly at a minimiser.
+def mapping_norm(prox: ProxFn, x: Tree, grad: Tree, eta: Scalar) -> jax.Array:
+    """The norm of the gradient mapping (x - prox(x - eta grad, eta)) / eta, which is 0 exactly at a minimiser.
 
     A step that is lost in rounding must not pass for convergence. So the rounding error of x - eta grad is put back
-    through the prox's derivative, and eta is kept above the size where the result would be all rounding.
+    through the prox's derivative; and where the prox's own move could be lost, a longer step must agree.
     """
-    eta = jnp.maximum(jnp.where(eta > 0, eta, 1), 256 * precision(x) * largest(x))
-    z = jax.tree.map(lambda x, g: (x - eta * g).astype(x.dtype), x, grad)
-    lost = jax.tree.map(lambda x, z, g: ((x - z) - eta * g).astype(x.dtype), x, z, grad)
-    p, dp = jax.jvp(lambda z: prox(z, eta), (z,), (lost,))
-    return jax.tree.map(lambda x, p, dp: ((x - p) - dp) / eta, x, p, dp)
+
+    def at(eta: jax.Array) -> jax.Array:
+        z = jax.tree.map(lambda x, g: (x - eta * g).astype(x.dtype), x, grad)
+        lost = jax.tree.map(lambda x, z, g: ((x - z) - eta * g).astype(x.dtype), x, z, grad)
+        p, dp = jax.jvp(lambda z: prox(z, eta), (z,), (lost,))
+        return norm(jax.tree.map(lambda x, p, dp: ((x - p) - dp) / eta, x, p, dp))
+
+    eta = jnp.where(eta > 0, eta, 1)
+    visible, size = jnp.asarray(256 * precision(x) * largest(x), eta.dtype), at(eta)
+    return jax.lax.cond(eta < visible, lambda: jnp.maximum(size, at(visible)), lambda: size)
 
 
 def prox_of(objective: Objective, optimizer: optax.GradientTransformation | None, prox: ProxFn | None) -> list[ProxFn]:
@@ -110,21 +148,23 @@ def prox_of(objective: Objective, optimizer: optax.GradientTransformation | None
     return [p for p in found if p is not None]
 
 
+def _step_count(t: jax.Array) -> jax.Array:
+    return t
+
+
 def make_solver(
     objective: Objective, optimizer: optax.GradientTransformation | None, prox: ProxFn | None, random: bool
 ) -> Solver:
-    """The solver for a run. `random` says that the gradients are noisy."""
-    prox = next(iter(prox_of(objective, optimizer, prox)), None)
-    problem = objective.problem
-    certifies = problem is not None and (prox is None or problem.prox is not None)
-    searches = optimizer is None
+    """The solver for a run with this prox, from wherever it came. `random` says that the gradients are noisy."""
+    certifies = objective.is_problem_with(prox)
     if optimizer is None and random:
-        # The step only shrinks, until it suits every batch; averaging then removes the noise that is left.
-        optimizer = averaged(gd(backtracking(1024.0, grow=1.0)), schedules.polynomial_weights())
+        # The step only shrinks, until it suits every batch. Averaging, in which x0 has no weight, removes the noise.
+        optimizer = averaged(gd(backtracking(1024.0, grow=1.0)), weights=_step_count)
     elif optimizer is None:
-        if problem is not None and certifies and (solver := structured_solver(problem)) is not None:
+        if objective.problem is not None and certifies and (solver := structured_solver(objective.problem)):
             return solver
         optimizer = nag(backtracking(), restart=True)
-    if prox is not None and (rule := rule_of(optimizer)) is not None:
+    rule = rule_of(optimizer := as_transformation(optimizer))
+    if prox is not None and rule is not None:
         optimizer = rule.with_prox(prox).transformation()
-    return Adapter(objective, optimizer, prox, certifies, searches and not random)
+    return Adapter(objective, optimizer, prox, certifies, rule is not None and rule.searches, random)

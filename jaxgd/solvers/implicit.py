@@ -22,21 +22,22 @@ def differentiable(
 ) -> tuple[Tree, jax.Array]:
     """The minimiser `x` and its `value`, unchanged, with their derivatives attached: NaN unless `solved`."""
     flat, unflatten = _ravel(x)
+    own = getattr(objective.problem, "stationarity", None) if objective.is_problem_with(prox) else None
 
     def equation(flat: jax.Array, eta: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The gradient g, and the gradient mapping g + (z - prox(z)) / eta at z = x - eta g."""
         x = unflatten(flat)
-        if hasattr(objective.problem, "stationarity"):
-            return (_ravel(objective.problem.stationarity(x))[0],) * 2  # type: ignore[union-attr]
+        if own is not None:
+            return _ravel(own(x))[0], _ravel(own(x))[0]
         g = _ravel(jax.tree.map(jnp.conj, jax.grad(objective.whole)(x)))[0]
         z = flat - eta * g
         return g, g if prox is None else g + (z - _ravel(prox(unflatten(z), eta))[0]) / eta
 
     closed = jax.make_jaxpr(equation)(flat, jnp.ones((), flat.dtype))  # its constants are all that x depends on
-    symmetric = prox is None and not hasattr(objective.problem, "stationarity")
+    symmetric = prox is None and own is None
     root = unflatten(_root(partial(jax.core.eval_jaxpr, closed.jaxpr), symmetric, flat, list(closed.consts)))
     at_root = (objective.whole(root) + penalty(prox, root)).astype(value.dtype)
-    return _with_derivative((x, value), (root, at_root), jnp.where(solved, 1.0, jnp.nan))
+    return with_derivative((x, value), (root, at_root), jnp.where(solved, 1.0, jnp.nan))
 
 
 def _ravel(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
@@ -50,14 +51,14 @@ def _ravel(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
 
 
 @jax.custom_jvp
-def _with_derivative(value: Tree, of: Tree, factor: jax.Array) -> Tree:
+def with_derivative(value: Tree, of: Tree, factor: jax.Array) -> Tree:
     """`value`, with `factor` times the derivative of `of`. Where nothing is differentiated, `of` costs nothing."""
     return value
 
 
-@_with_derivative.defjvp
+@with_derivative.defjvp
 def _with_derivative_jvp(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
-    return _with_derivative(*primals), jax.tree.map(lambda d: d * primals[2].astype(d.dtype), tangents[1])
+    return with_derivative(*primals), jax.tree.map(lambda d: d * primals[2].astype(d.dtype), tangents[1])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))

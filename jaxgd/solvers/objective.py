@@ -10,6 +10,21 @@ from jaxgd._tree import Node, Scalar, Tree, is_none, static
 from jaxgd.problems import Problem
 
 
+class Fixed(Node):
+    """A number that must stay concrete, such as a shape or a schedule's length."""
+
+    value: Any = static()
+    kind: type = static()  # since 1 == 1.0
+
+
+def freeze(tree: Tree, kinds: tuple[type, ...]) -> Tree:
+    return jax.tree.map(lambda x: Fixed(x, type(x)) if type(x) in kinds else x, tree)
+
+
+def thaw(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: x.value if type(x) is Fixed else x, tree, is_leaf=lambda x: type(x) is Fixed)
+
+
 class View(Node):
     """How the solver's parameters, floating arrays of float32 at least, map back to the tree that the user gave."""
 
@@ -41,6 +56,10 @@ class Objective(Node):
     def problem(self) -> Problem | None:
         return self.f if isinstance(self.f, Problem) else None
 
+    def is_problem_with(self, prox: Any) -> bool:
+        """Whether this is a `Problem` to which the run adds no prox, so that what it knows of its minimiser holds."""
+        return self.problem is not None and (prox is None or self.problem.prox is not None)
+
     def with_keywords(self, values: dict[str, Any]) -> "Objective":
         if self.problem is None or not values:
             return self.replace(keywords=self.keywords | values)
@@ -50,7 +69,7 @@ class Objective(Node):
         if self.problem is not None:
             return self.problem.smooth(params, batch)
         keywords = self.keywords | ({"key": key} if self.takes_key else {})
-        value = self.f(self.view(params), *(() if batch is None else (batch,)), *self.args, **keywords)
+        value = self.f(self.view(params), *(() if batch is None else (batch,)), *thaw(self.args), **keywords)
         if not isinstance(value, float | jax.Array) or jnp.ndim(value) or jnp.result_type(value).kind in "biuc":
             got = jax.tree.map(lambda x: jax.typeof(x).str_short(), value)
             raise ValueError(f"objective must return one real floating scalar, such as a mean; got {got}")

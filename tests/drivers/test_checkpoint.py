@@ -203,3 +203,21 @@ def test_keys_and_narrow_floats_in_the_state(tmp_path):
     optimizer = optax.chain(optax.add_noise(0.01, 0.5, 0), jaxgd.sgd(0.01, 0.9, accumulator_dtype=jnp.bfloat16))
     run(50, optimizer=optimizer, checkpoint=tmp_path)
     assert_same(run(100, optimizer=optimizer, checkpoint=tmp_path).history, run(100, optimizer=optimizer).history)
+
+
+def test_an_iterator_that_fails_leaves_a_checkpoint(tmp_path):
+    def batches(count):
+        yield from ((X[i % 190 :][:8], Y[i % 190 :][:8]) for i in range(count))
+        raise OSError("disk")
+
+    with pytest.raises(OSError, match="disk") as caught:
+        run(900, data=batches(700), batch_size=None, checkpoint=tmp_path)
+    assert (tmp_path / f"step_{caught.value.result.steps}").is_dir()
+    assert caught.value.result.steps > 0
+    assert_same(*(run(900, data=batches(900), batch_size=None, checkpoint=folder) for folder in (tmp_path, None)))
+
+
+def test_the_order_of_the_grid_counts(tmp_path):
+    swept(10, checkpoint=tmp_path, grid={"learning_rate": [0.1, 0.2], "momentum": [0.3, 0.4]})
+    with pytest.raises(ValueError, match="grid"):
+        swept(10, checkpoint=tmp_path, grid={"momentum": [0.3, 0.4], "learning_rate": [0.1, 0.2]})

@@ -1,6 +1,8 @@
 """Inputs, statuses and recording of one run."""
 
 import pickle
+import subprocess
+import sys
 
 import chex
 import jax
@@ -57,7 +59,11 @@ def test_float32_stays_float32_with_x64_on(x64):
 
 def test_data_as_users_hold_it():
     clean = minimize(squares, W0, gd(0.1), data=DATA, steps=5)
-    for data in ((X.tolist(), Y.tolist()), (pd.DataFrame(X), pd.Series(Y)), (X.astype(float), Y.astype(float))):
+    for data in (
+        (X.tolist(), Y.tolist()),
+        (pd.DataFrame(X, dtype="Float64"), pd.Series(Y)),
+        (X.astype(float), Y.astype(float)),
+    ):
         assert_same(minimize(squares, W0, gd(0.1), data=data, steps=5), clean)
 
 
@@ -164,6 +170,10 @@ def test_bad_start(f):
         ({"optimizer": jaxgd.sgd(0.1, 0.9), "prox": lambda x, step: x}, "cannot apply a prox"),
         ({"optimizer": gd(0.1, prox=prox.l1(1)), "prox": prox.l1(2)}, "only one prox"),
         ({"optimizer": optax.chain(gd(0.1, prox=prox.l1(1)))}, "pass the same one as prox="),
+        ({"optimizer": optax.chain(gd(0.1, prox=prox.l1(1))), "prox": prox.l1(2)}, "only one prox"),
+        ({"optimizer": optax.chain(jaxgd.mirror_descent(0.1)), "x0": W0 + 1}, r"prox\.simplex"),
+        ({"data": (X, np.full(200, 5 * 10**9))}, "too large for int32"),
+        ({"tol": [0.1, 0.2]}, "tol must be one number"),
         ({"data": lambda key: DATA, "tol": 1e-3}, "needs steps and no tol"),
         ({"data": iter([DATA]), "steps": None}, "needs steps"),
         ({"data": iter([])}, "no batches"),
@@ -287,3 +297,87 @@ def test_lanes_to_tol_stop_each_at_its_own_step():
 def test_host_features_are_refused_under_a_trace(options):
     with pytest.raises(ValueError, match="eager call"):
         jax.jit(lambda w: minimize(squares, w, gd(0.1), steps=1, **options))(W0)
+
+
+class Model:
+    center = 1
+
+    def distance(self, x):
+        return (x - self.center) ** 2
+
+    def __call__(self, x):
+        return self.distance(x)
+
+
+def test_what_changes_in_place_is_seen():
+    model, config, array = Model(), {"center": 1}, np.ones(1, np.float32)
+    for f in (model, model.distance, lambda x: (x - config["center"]) ** 2, lambda x: jnp.sum((x - array) ** 2)):
+        for center in (1, 5):
+            model.center = config["center"] = array[0] = center
+            assert minimize(f, 0.0, gd(0.5), steps=1).params == center
+
+
+def test_an_objective_that_counts_its_calls_is_not_traced_again():
+    calls, tally = [], {"calls": 0}
+
+    def f(x):
+        calls.append(1.0)
+        tally["calls"] += 1
+        return x**2
+
+    for rate in (0.1, 0.2):
+        minimize(f, 1.0, gd(rate), steps=1)
+    assert len(calls) == tally["calls"] == 2
+
+
+def test_integers_in_args_behave_as_in_python():
+    def arithmetic(x, k):
+        return (x - 10**-k - (50_000 * k) ** 2 / 1e10) ** 2
+
+    def shaped(x, k):
+        return (x - jnp.ones(k).sum()) ** 2
+
+    for k in (1, 2):
+        assert minimize(arithmetic, 0.0, gd(0.5), args=(k,), steps=1).params == pytest.approx(10**-k + k**2 / 4)
+        assert minimize(shaped, 0.0, gd(0.5), args=(k,), steps=1).params == k
+
+
+@pytest.mark.slow
+def test_first_call_may_be_under_a_trace():
+    code = "import jax, jaxgd; run = lambda a: jaxgd.minimize(lambda x: (x - a) ** 2, 0.0, jaxgd.gd(0.5), steps=1)\n"
+    code += "print(jax.grad(lambda a: run(a).params)(1.0), run(1.0).status.name)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1.0", "FINISHED"]
+
+
+def test_a_long_step_under_a_constraint_is_not_convergence():
+    result = minimize(lambda x: (1e5 * x - 0.5) ** 2, 0.0, prox=prox.box(0, 1e-5), tol=1e-1)
+    assert result.params == pytest.approx(5e-6, 1e-3)
+    center = np.array([1e9, 1])
+    result = minimize(bowl, [1e9, 0], gd(0.1), args=(center,), prox=prox.box(0, [np.inf, 1]), tol=1e-3)
+    np.testing.assert_allclose(result.params, center, rtol=1e-3)
+
+
+def test_a_flat_objective_with_a_tiny_step_misses_the_default_tol():
+    with pytest.warns(jaxgd.ConvergenceWarning):
+        assert minimize(lambda x: 1e-6 * (x - 100) ** 2, 2.0, gd(1e-4)).status is Status.STALLED
+
+
+def test_steady_motion_under_a_large_offset_is_no_stall():
+    result = minimize(lambda x: 1e4 + 1e-2 * (x - 1) ** 2, 2.0, gd(1e-3), tol=1e-3, steps=10**6)
+    assert result.status is Status.CONVERGED
+
+
+def test_a_result_goes_on_with_other_args_and_keeps_its_rows():
+    def f(x, a):
+        return (x - a) ** 2 + a * a
+
+    first = minimize(f, 0.0, gd(0.25), args=(0.5,), steps=10, record_every=1)
+    second = minimize(f, first, gd(0.25), args=(50.0,), steps=30)
+    assert (second.status, second.params) == (Status.FINISHED, pytest.approx(50))
+    assert second.history["step"].tolist() == [*range(11), 16, 32, 40]
+
+
+def test_multi_steps_and_strict_settings():
+    assert minimize(bowl, 0.0, optax.MultiSteps(jaxgd.nag(0.5, 0.5), 2), steps=2).params == 1
+    with jax.numpy_rank_promotion("raise"), jax.debug_nans(True):
+        assert minimize(squares, W0, gd(0.1), data=DATA, batch_size=3, steps=5).status is Status.FINISHED

@@ -202,3 +202,19 @@ def test_ctrl_c_gives_the_partial_result(run):
 def test_pruning_prefers_a_slow_riser_to_a_setting_at_its_noise_floor():
     before, now = np.array([1.2, 1.2, 1.3, 1.4, 3, 5, 9, np.inf]), np.array([1, 1.1, 1.3, 1.4, 2, 3, 8.9, np.inf])
     assert np.flatnonzero(halving.survivors(before, now, passed=1, left=2)).tolist() == [0, 1, 4, 5]
+
+
+def test_integers_behave_as_in_python():
+    def f(x, shape):
+        return jnp.ones(shape).sum() * x
+
+    lanes = sweep(f, 0.0, lambda k: gd(2**-k), {"k": [1, 3], "shape": [(2, 3)]}, steps=1)
+    assert lanes.params.ravel().tolist() == [-3, -0.75]
+
+
+def test_optimizer_with_a_key_in_its_state():
+    def noisy(learning_rate):
+        return optax.chain(optax.add_noise(0.01, 0.5, 0), gd(learning_rate))
+
+    lanes = sweep(bowl, 2.0, noisy, {"learning_rate": [0.1, 0.2]}, steps=5)
+    assert lanes.params[1, 0] == pytest.approx(float(minimize(bowl, 2.0, noisy(0.2), steps=5).params))

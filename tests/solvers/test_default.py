@@ -35,6 +35,15 @@ def test_nan_trial_is_a_rejection(optimizer):
         assert minimize(f, x0, optimizer, tol=1e-4).params == pytest.approx(1, abs=1e-4)
 
 
+def test_a_start_with_a_huge_gradient():
+    assert minimize(jnp.cosh, 50.0).params == pytest.approx(0, abs=1e-4)
+
+
+def test_noisy_default_stays_feasible():
+    result = minimize(squares, W0 + 1, data=DATA, batch_size=8, prox=prox.box(0, 0.5), steps=2000)
+    assert 0 <= result.params.min() < result.params.max() <= 0.5
+
+
 def test_any_scale_and_offset(x64):
     def f(x, scale, offset):
         return scale * (jnp.array([1, 10, 300]) @ (x - 1) ** 2 + offset)
