@@ -1,5 +1,6 @@
 """Where each step's batch comes from."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -119,9 +120,13 @@ def _nth(stack: Tree, i: Scalar) -> Tree:
 
 def _take(x: jax.Array, index: jax.Array) -> jax.Array:
     """x[index]. On a mesh with Explicit axes the result must say how it is sharded: each batch, as the rows are."""
-    sharding, wanted = jax.typeof(x).sharding, None
-    if any(sharding.spec):
-        rows, *rest = sharding.spec
-        divides = index.shape[1] % (x.shape[0] // sharding.shard_shape(x.shape)[0]) == 0
-        wanted = NamedSharding(sharding.mesh, PartitionSpec(None, rows if divides else None, *rest))
-    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=wanted)
+    take = functools.partial(x.at[index].get, mode="promise_in_bounds", wrap_negative_indices=False)
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return take()
+    rows, *rest = sharding.spec
+    # Asked for sharded batches at once, XLA would copy all of x to every device.
+    batches = take(out_sharding=NamedSharding(sharding.mesh, PartitionSpec(None, None, *rest)))
+    if index.shape[1] % (x.shape[0] // sharding.shard_shape(x.shape)[0]):
+        return batches
+    return jax.sharding.reshard(batches, NamedSharding(sharding.mesh, PartitionSpec(None, rows, *rest)))

@@ -32,8 +32,18 @@ class Solver(Node):
 
     @property
     def unrolls(self) -> bool:
-        """Whether a derivative can go through the steps. If not, a run of fixed steps gets the minimiser's."""
+        """Whether a derivative can go through the steps."""
         return True
+
+    @property
+    def adapts(self) -> bool:
+        """Whether it finds its own steps on the exact objective, so that only rounding can keep it from a solution."""
+        return True
+
+    @property
+    def blind_start(self) -> bool:
+        """Whether `Report.grad_norm` rests on an untried step until the first update, and so proves nothing."""
+        return False
 
     def init(self, x0: Tree) -> Tree:
         raise NotImplementedError
