@@ -12,9 +12,10 @@ import functools
 import io
 import logging
 import multiprocessing
-import resource
+import re
 import sys
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -239,7 +240,9 @@ def statistical():
 
 
 def _peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    """Linux only: `resource` would count the parent's peak too."""
+    status = Path("/proc/self/status")
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) if status.exists() else np.nan
 
 
 def _grow(n):

@@ -13,8 +13,7 @@ from jaxgd.problems.base import Problem
 from jaxgd.problems.matrix import Dense, Matrix
 from jaxgd.prox import ElasticNet, ProxFn, penalty
 
-TILE_BYTES = 2**21
-CACHE_BYTES = 2**25
+TILE_BYTES = 2**23  # it stays in a CPU's last cache, and is worth a call on all its threads
 
 
 class LinearModel(Problem):
@@ -107,8 +106,11 @@ class LinearModel(Problem):
         """The gradient of the l2 term."""
         return self.l2 * (w * self.penalised if self.intercept else w)
 
+    def _l2_term(self, w: jax.Array) -> jax.Array:
+        return self.l2 / 2 * jnp.sum((w * self.penalised if self.intercept else w) ** 2)
+
     def smooth_at(self, w: jax.Array, z: jax.Array) -> jax.Array:
-        return self.mean(self.loss.value(z, self.y)) + jnp.sum(self.ridge(w) * w) / 2
+        return self.mean(self.loss.value(z, self.y)) + self._l2_term(w)
 
     def value_at(self, w: jax.Array, z: jax.Array) -> jax.Array:
         """F, given the margins."""
@@ -119,13 +121,13 @@ class LinearModel(Problem):
 
     def smooth(self, params: jax.Array, batch: Tree = None) -> jax.Array:
         model, w = self._on(batch), self.unpack(params)
-        return jnp.mean(model.weighted(self.loss.value(model.margins(w), model.y))) + jnp.sum(self.ridge(w) * w) / 2
+        return jnp.mean(model.weighted(self.loss.value(model.margins(w), model.y))) + self._l2_term(w)
 
     def value_and_grad(self, params: jax.Array, batch: Tree = None) -> tuple[jax.Array, jax.Array]:
         """Data beyond the cache is taken a tile of rows at a time, so that it is read from memory only once."""
         on, (n, d) = jax.value_and_grad(self.smooth), self.X.shape
         size = max(TILE_BYTES // (d * self.y.dtype.itemsize), 64)
-        beyond = n * d * self.y.dtype.itemsize > CACHE_BYTES and n >= 8 * size and jax.default_backend() == "cpu"
+        beyond = n >= 8 * size and jax.default_backend() == "cpu"
         if batch is not None or not beyond or not isinstance(self.X, Dense) or self.X.sharded:
             return on(params, batch)
 

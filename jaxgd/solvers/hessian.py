@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxgd.problems.constants import BLOCK_LIMIT
 from jaxgd.problems.linear import LinearModel
-from jaxgd.problems.matrix import Dense, pick, replicated
+from jaxgd.problems.matrix import Dense, pick, product, replicated
 from jaxgd.solvers.control import when
 
 MAX_SAMPLE = 2**15
@@ -68,6 +68,12 @@ def sample(importance: jax.Array, size: int) -> Sample:
     rows = jnp.where(rows < n, rows, rows - size)
     drawn = pick(importance, rows)
     return Sample(rows, jnp.where(drawn > 0, below[-1] / drawn, 0))
+
+
+def gram(B: jax.Array) -> jax.Array:
+    """B'B. XLA multiplies faster from a copy of the transpose, which it would not make by itself."""
+    flipped = jax.lax.optimization_barrier(B.T)
+    return product("dn,en->de", flipped, flipped)
 
 
 def _tiny(x: jax.Array) -> float:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxgd.problems.constants import BLOCK_LIMIT
 from jaxgd.problems.linear import LinearModel
 from jaxgd.problems.losses import Square
-from jaxgd.problems.matrix import product, replicated
+from jaxgd.problems.matrix import Dense, product, replicated
 from jaxgd.solvers import hessian
 from jaxgd.solvers.control import each, when
 from jaxgd.solvers.hessian import Moments
@@ -81,7 +81,7 @@ def _factorise(model: LinearModel, c: jax.Array) -> tuple[Moments, jax.Array]:
         m = Moments(mass, centre, model.X.squares(c, centre))
         B = B * _kernel_ridge(model, m) ** -0.5
         return m, hessian.cholesky(jnp.eye(n, dtype=c.dtype) + product("nd,md->nm", B, B))
-    gram = product("nd,ne->de", B, B)
+    gram = hessian.gram(B)
     m = Moments(mass, centre, jnp.diag(gram))
     missed = 0 if drawn.rows is None else hessian.missed(model, c, m.squares)
     return m, hessian.cholesky(gram + jnp.diag(model.l2 + hessian.noise(m.squares) + missed))
@@ -128,7 +128,9 @@ def _newton_step(model: LinearModel, metric: Metric, g: jax.Array) -> jax.Array:
             p = inverse(g[:, :d])
         return jnp.concatenate([p, g[:, d:] / m.mass], 1)
 
-    p = g / hessian.with_intercept(model, m.spread + model.l2 + hessian.noise(m.squares), m.mass)
+    # A wide dense X leaves most eigenvalues at l2, and to divide by all of the diagonal would scatter them.
+    share = 0.01 if n < d and isinstance(model.X, Dense) else 1.0
+    p = g / hessian.with_intercept(model, share * m.spread + model.l2 + hessian.noise(m.squares), m.mass)
     p = factorised(p) if planned.at_once else when(metric.factorised, factorised, p) if planned.order else p
     return -hessian.outward(m.centre, p)
 

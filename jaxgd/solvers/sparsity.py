@@ -53,8 +53,7 @@ def _form(model: LinearModel, theta: jax.Array, chosen: jax.Array) -> Formed:
         return (x if model.outputs == 1 else x[outputs]).T
 
     def gram(roots: jax.Array) -> jax.Array:
-        B = by_column(roots) * (A - centre)
-        return product("nd,ne->de", B, B)
+        return hessian.gram(by_column(roots) * (A - centre))
 
     weights = drawn.of(c)
     mass = by_column(hessian.total(weights))[0]

@@ -52,6 +52,5 @@ def test_tiles_add_up_to_the_whole(monkeypatch):
     problem, x = problems.logistic(X, y, l2=0.1, sample_weight=np.arange(1000)), np.ones(4, np.float32)
     whole = jax.jit(jax.value_and_grad(problem.smooth))(x)
     monkeypatch.setattr(linear, "TILE_BYTES", 1)
-    monkeypatch.setattr(linear, "CACHE_BYTES", 1)
     assert "dynamic_slice" in str(jax.make_jaxpr(problem.value_and_grad)(x))
     np.testing.assert_allclose(np.r_[jax.jit(problem.value_and_grad)(x)], np.r_[whole], rtol=1e-5)
