@@ -13,7 +13,7 @@ from jaxgd.problems.base import Problem
 from jaxgd.problems.matrix import Dense, Matrix
 from jaxgd.prox import ElasticNet, ProxFn, penalty
 
-TILE_BYTES = 2**23  # it stays in a CPU's last cache, and is worth a call on all its threads
+TILE_BYTES = 2**21  # it stays in a CPU's last cache, and is worth a call on all its threads
 
 
 class LinearModel(Problem):
@@ -127,7 +127,7 @@ class LinearModel(Problem):
         """Data beyond the cache is taken a tile of rows at a time, so that it is read from memory only once."""
         on, (n, d) = jax.value_and_grad(self.smooth), self.X.shape
         size = max(TILE_BYTES // (d * self.y.dtype.itemsize), 64)
-        beyond = n >= 8 * size and jax.default_backend() == "cpu"
+        beyond = n >= 24 * size and jax.default_backend() == "cpu"
         if batch is not None or not beyond or not isinstance(self.X, Dense) or self.X.sharded:
             return on(params, batch)
 

@@ -29,6 +29,7 @@ class State(NamedTuple):
     v: jax.Array  # and their correlations with the features
     metric: Metric | sparsity.Formed | None  # None where each step forms its own
     wear: jax.Array  # bounds the rounding that the margins have gathered, in units of eps
+    steps: jax.Array
 
 
 def start(model: LinearModel, w: jax.Array) -> State:
@@ -36,7 +37,7 @@ def start(model: LinearModel, w: jax.Array) -> State:
     at = Move(w, when(jnp.any(w != 0), lambda _: model.margins(w), zeros))
     theta = model.loss.slope(at.z, model.y)
     M = metric.blank(model) if model.l1 is None else sparsity.blank(model)
-    return State(at, at.times(0), theta, model.correlations(theta), M, jnp.zeros((), w.dtype))
+    return State(at, at.times(0), theta, model.correlations(theta), M, jnp.zeros((), w.dtype), jnp.int32(0))
 
 
 def moved_to(model: LinearModel, state: State, at: Move) -> State:
@@ -53,18 +54,18 @@ def moved_to(model: LinearModel, state: State, at: Move) -> State:
     if (M := state.metric) is not None:
         before, now = hessian.curvatures(model, state.theta), hessian.curvatures(model, theta)
         M = M._replace(change=M.change + jnp.nan_to_num(jnp.sum(jnp.abs(now - before)) / jnp.sum(now)))
-    return State(at, state.last, theta, model.correlations(theta), M, wear)
+    return State(at, state.last, theta, model.correlations(theta), M, wear, state.steps)
 
 
 def step(model: LinearModel, state: State) -> State:
     w, M = state.at.w, state.metric
     g = state.v + model.ridge(w)
     if isinstance(M, Metric):
-        M = metric.renewed(model, M, state.theta)
+        M = metric.renewed(model, M, state.theta, state.steps)
         p, squares = metric.direction(model, M, w, g), M.moments.squares
     else:
-        M = M and sparsity.renewed(model, M, state.theta)
-        p = sparsity.direction(model, M, w, state.theta, g)
+        M = M and sparsity.renewed(model, M, state.theta, state.steps)
+        p = sparsity.direction(model, M, w, state.theta, g, state.steps)
         squares = hessian.total(hessian.curvatures(model, state.theta)) * model.sizes**2
     p = jnp.where(jnp.isfinite(p), p, 0)
     towards = Move(p, model.margins(p))
@@ -79,7 +80,7 @@ def step(model: LinearModel, state: State) -> State:
         move = plane_step(model, state.theta, g + model.l1 * signs, ridge, towards, state.last)
         move = Move(*(jnp.where(settled, *pair) for pair in zip(move, towards, strict=True)))
     move = move.times(line_search(model, state.at, state.theta, g, ridge, move))
-    return moved_to(model, state._replace(last=move, metric=M), state.at.plus(1, move))
+    return moved_to(model, state._replace(last=move, metric=M, steps=state.steps + 1), state.at.plus(1, move))
 
 
 def residual(model: LinearModel, w: jax.Array, v: jax.Array) -> jax.Array:

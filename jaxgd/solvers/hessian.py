@@ -4,6 +4,7 @@ With an intercept the features are centred under c, which uncouples them from it
 multiplications that a product of two matrices would do in the same time.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -68,6 +69,25 @@ def sample(importance: jax.Array, size: int) -> Sample:
     rows = jnp.where(rows < n, rows, rows - size)
     drawn = pick(importance, rows)
     return Sample(rows, jnp.where(drawn > 0, below[-1] / drawn, 0))
+
+
+def patience(model: LinearModel, size: int, columns: int) -> int:
+    """The steps after which a sample has failed: they have cost as much as a Gram matrix of all the rows."""
+    n = model.X.shape[0]
+    return 2**31 - 1 if size == n else max(24, int(model.outputs * n * columns * (columns + 100) / step_cost(model)))
+
+
+def estimate(model: LinearModel, drawn: Sample, exact: jax.Array, f: Callable[[Sample], jax.Array]) -> jax.Array:
+    """f(drawn); or, if `exact`, the sum of f over all the rows, taken as many at a time."""
+    if drawn.rows is None:
+        return f(drawn)
+    n, size, rough = model.X.shape[0], len(drawn.rows), f(drawn)
+
+    def add(i: jax.Array, total: jax.Array) -> jax.Array:
+        rows = i * size + jnp.arange(size, dtype=jnp.int32)
+        return total + f(Sample(rows % n, (rows < n).astype(total.dtype)))
+
+    return when(exact, lambda rough: jax.lax.fori_loop(0, -(-n // size), add, 0 * rough), rough)
 
 
 def gram(B: jax.Array) -> jax.Array:

@@ -71,29 +71,34 @@ def _kernel_ridge(model: LinearModel, m: Moments) -> jax.Array:
     return model.l2 + 32 * hessian.noise(m.squares)
 
 
-def _factorise(model: LinearModel, c: jax.Array) -> tuple[Moments, jax.Array]:
+def _factorise(model: LinearModel, c: jax.Array, exact: jax.Array) -> tuple[Moments, jax.Array]:
     (n, d), drawn = model.X.shape, hessian.sample(c, plan(model).rows)
     weights, A = drawn.of(c), model.X.block(drawn.rows)
     mass = hessian.total(weights)
     centre = product("n,nd->d", weights, A) / mass if model.intercept else jnp.zeros(d, c.dtype)
-    B = jnp.sqrt(weights)[:, None] * (A - centre)
+
+    def scaled(rows: hessian.Sample) -> jax.Array:
+        return jnp.sqrt(rows.of(c))[:, None] * (model.X.block(rows.rows) - centre)
+
     if n < d:
         m = Moments(mass, centre, model.X.squares(c, centre))
-        B = B * _kernel_ridge(model, m) ** -0.5
+        B = scaled(drawn) * _kernel_ridge(model, m) ** -0.5
         return m, hessian.cholesky(jnp.eye(n, dtype=c.dtype) + product("nd,md->nm", B, B))
-    gram = hessian.gram(B)
+    gram = hessian.estimate(model, drawn, exact, lambda rows: hessian.gram(scaled(rows)))
     m = Moments(mass, centre, jnp.diag(gram))
     missed = 0 if drawn.rows is None else hessian.missed(model, c, m.squares)
     return m, hessian.cholesky(gram + jnp.diag(model.l2 + hessian.noise(m.squares) + missed))
 
 
-def renewed(model: LinearModel, metric: Metric, theta: jax.Array) -> Metric:
+def renewed(model: LinearModel, metric: Metric, theta: jax.Array, steps: jax.Array) -> Metric:
     """The metric for the next step: built again once the curvatures have moved and the steps have paid for it."""
     p = plan(model)
+    patience = hessian.patience(model, p.rows, p.order)
+    exact = steps >= patience
 
     def factorised(metric: Metric) -> Metric:
         c = hessian.curvatures(model, theta)
-        moments, factor = each(lambda c: _factorise(model, c), c)
+        moments, factor = each(lambda c: _factorise(model, c, exact), c)
         roots = jnp.sqrt(replicated(c)) if metric.roots.size else metric.roots
         return Metric(moments, factor, roots, jnp.array(True), jnp.int32(0), jnp.zeros_like(metric.change))
 
@@ -103,7 +108,8 @@ def renewed(model: LinearModel, metric: Metric, theta: jax.Array) -> Metric:
         return metric._replace(moments=moments, change=jnp.zeros_like(metric.change))
 
     if p.order:
-        again = (metric.age >= p.cost // 2) & (metric.change > min(0.1 * p.cost, 0.3))
+        paid = metric.age >= jnp.where(exact, p.cost * len(model.y) // p.rows, p.cost) // 2
+        again = (paid & (metric.change > min(0.1 * p.cost, 0.3))) | (steps == patience)
         first = metric.age >= p.wait
         metric = when(jnp.where(metric.factorised, again, first), factorised, metric)
     if not p.at_once:

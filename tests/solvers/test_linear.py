@@ -10,6 +10,7 @@ from sklearn.preprocessing import scale
 
 import jaxgd
 from jaxgd import Status, problems
+from jaxgd.solvers import hessian
 from tests.problems.numpy_models import minimiser, objective, sample
 
 RAW, Y = datasets.load_breast_cancer(return_X_y=True)
@@ -90,6 +91,22 @@ def test_tall_weighted_data_with_a_rare_feature():
     reference = newton(X, y, 1e-4, sample_weight=weights)
     result = solve_and_check("logistic", X, y, reference, l2=1e-4, intercept=True, sample_weight=weights)
     assert result.steps <= 20
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_a_sample_of_rows_estimates_the_hessian_and_all_of_them_give_it(form):
+    rng = np.random.default_rng(0)
+    X, c = rng.standard_normal((5003, 3)), rng.exponential(size=5003).astype(np.float32) / 5003
+
+    @jax.jit
+    def gram(model, c, exact):
+        def part(rows):
+            return hessian.gram(jnp.sqrt(rows.of(c))[:, None] * model.X.block(rows.rows))
+
+        return hessian.estimate(model, hessian.sample(c, 800), exact, part)
+
+    for exact, error in [(False, 0.15), (True, 1e-5)]:
+        np.testing.assert_allclose(gram(problems.least_squares(form(X), c), c, exact), X.T * c @ X, atol=error)
 
 
 def test_ridge_with_more_columns_than_rows():
