@@ -138,12 +138,11 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    plan: Plan, jobs: Iterable[Job], params: Tree, more: dict[str, Tree], score: Any = None
+    plan: Plan, jobs: Iterable[Job], params: Tree, starts: Tree, more: dict[str, Tree], score: Any = None
 ) -> Checkpoint | None:
-    """The checkpoint for a run of these jobs (a sweep has one for each family), if the plan has a folder."""
+    """The checkpoint for these jobs (a sweep has one for each family, and `starts` for each seed), if one is wanted."""
     if plan.checkpoint is None:
         return None
     jobs = list(jobs)
-    return Checkpoint(
-        plan.checkpoint, identity.facts(jobs, plan.record_every, more), identity.code(jobs, params, score)
-    )
+    facts = identity.facts(jobs, plan.record_every, more)
+    return Checkpoint(plan.checkpoint, facts, identity.code(jobs, params, starts, score))

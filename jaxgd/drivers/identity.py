@@ -44,11 +44,11 @@ def digest(tree: Tree) -> str:
 
 
 def facts(jobs: list[Job], record_every: int | None, more: dict[str, Tree]) -> dict[str, str]:
-    """A digest of each input whose numbers can be read."""
-    job, source = jobs[0], jobs[0].source
+    """A digest of each input that every release sees in the same way."""
+    job, source, problem = jobs[0], jobs[0].source, jobs[0].objective.problem
     named = {
-        "data": source.data,
-        "problem's data or constants": (job.objective.f, job.objective.view.arrays),
+        "data": source.data if problem is None else problem.rows,
+        "penalties": problem and [getattr(problem, name) for name in problem.keywords],
         "args": thaw(job.objective.args),
         "optimizer's hyperparameters": [job.optimizer for job in jobs],
         "prox": job.prox,
@@ -77,13 +77,17 @@ def _record(job: Job, x: Tree) -> Tree:
     return job.record and job.record(job.objective.view(x))
 
 
-def code(jobs: list[Job], params: Tree, score: Any) -> dict[str, str]:
-    """A digest of what each function computes, the numbers hidden in its closure included."""
+def code(jobs: list[Job], params: Tree, starts: Tree, score: Any) -> dict[str, str]:
+    """A digest of each function, with the numbers hidden in its closure, and of what libraries may have computed."""
 
-    def text(f: Callable[..., Tree], job: Job) -> str:
-        traced = program(f, pack(job), params)
-        return str(traced.jaxpr) + digest(traced.captured)
+    def text(f: Callable[..., Tree], jobs: list[Job]) -> str:
+        programs = (program(f, pack(job), params) for job in jobs)
+        return _hash("".join(str(traced.jaxpr) + digest(traced.captured) for traced in programs))
 
-    parts = {"objective": _objective, "optimizer": _optimizer, "record": _record}
-    digests = {name: _hash("".join(text(f, job) for job in jobs)) for name, f in parts.items()}
-    return digests | {"score": _hash(text(_record, jobs[0].replace(record=score)))}
+    return {
+        "x0": digest((starts, jobs[0].objective.view.arrays)),
+        "objective": text(_objective, jobs) + digest(jobs[0].objective.f),
+        "optimizer": text(_optimizer, jobs),
+        "record": text(_record, jobs[:1]),
+        "score": text(_record, [jobs[0].replace(record=score)]),
+    }

@@ -127,7 +127,7 @@ def _eager(job: Job, plan: inputs.Plan, params: Tree, earlier: Result | None) ->
     if earlier is not None:
         history.inherit(earlier.history)
     driver = Driver(job, plan, [Group(packed, run, True)], history, t)
-    driver.drive(open_checkpoint(plan, [job], params, {"seed": job.seed, "x0": params}))
+    driver.drive(open_checkpoint(plan, [job], params, params, {"seed": job.seed}))
     run = driver.groups[0].run
     steps, status = max(int(run.step), 0), Status(int(driver.final_status(run)))
     return driver.deliver(_result(job, run, history.final(np.asarray(steps)), steps, status))

@@ -78,7 +78,7 @@ def sweep(
         f.lanes.job_for({name: x[0] for name, x in f.lanes.mapped.items()}).replace(seed=seed_array[0]) for f in found
     )
     facts = {"grid": list(table.items()), "seed": seed_array, "pruning (which depends on steps)": fleet.rungs}
-    fleet.drive(open_checkpoint(plan, jobs, first, facts | {"x0": params}, score if prune else None))
+    fleet.drive(open_checkpoint(plan, jobs, first, params, facts, score if prune else None))
     return fleet.deliver(_result(fleet, table, job))
 
 
