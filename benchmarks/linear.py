@@ -78,7 +78,7 @@ def estimator(data, make):
 
 
 def scikit_learn(data):
-    (n, d), sparse, classes = data.X.shape, scipy.sparse.issparse(data.X), len(np.unique(data.y))
+    (n, d), classes = data.X.shape, len(np.unique(data.y))
     if data.loss == "least_squares" and data.l1:
         lasso = functools.partial(linear_model.Lasso, data.l1, max_iter=10**5)
         options = [True, False] if n > d else [False]
@@ -89,7 +89,14 @@ def scikit_learn(data):
             f"Ridge, {s}": estimator(data, functools.partial(ridge, solver=s))
             for s in ("cholesky", "sparse_cg", "lsqr")
         }
-    solvers = [] if data.l1 else ["newton-cholesky"] * (d <= 1000 and not sparse) + ["lbfgs", "newton-cg"]
+    formed = d * classes <= 2000  # whether a Hessian is worth forming
+    solvers = ["newton-cholesky"] * formed + ["lbfgs", "newton-cg"]
+    if data.l1:
+        solvers = (
+            ["newton-cd-gram"] * formed + ["newton-cd"]
+            if "newton-cd" in linear_model.LogisticRegression.__doc__
+            else []
+        )
     solvers += ["liblinear"] * (classes == 2) + ["saga"]
     options = {"C": 1 / (n * (data.l1 or data.l2)), "l1_ratio": float(data.l1 > 0), "random_state": 0}
 
@@ -110,7 +117,7 @@ def scikit_learn(data):
 def skglm(data):
     import skglm
 
-    if not data.l1 or (data.loss == "logistic" and len(np.unique(data.y)) > 2):
+    if data.loss == "logistic" and len(np.unique(data.y)) > 2:
         return {}
     model = skglm.Lasso if data.loss == "least_squares" else skglm.SparseLogisticRegression
     return {"skglm": estimator(data, functools.partial(model, alpha=data.l1, max_iter=200))}
@@ -181,7 +188,8 @@ def on_threads(count, fit, tol):
 
 def fastest_peer(data, least):
     """The name of the fastest peer that reaches the accuracy; and its call, with one BLAS thread and with all."""
-    fits = jax_peers(data) | skglm(data) | scikit_learn(data) | cyanure(data)
+    fits = scikit_learn(data) | skglm(data) | jax_peers(data) if data.l1 else jax_peers(data) | scikit_learn(data)
+    fits |= cyanure(data)
     best, winner = np.inf, None
     for name, fit in fits.items():
         for tol in LADDER:
@@ -213,11 +221,12 @@ def compare(name):
         peer, call = fastest_peer(data, least)
         turns = [[warm(call) for call in (lambda: ours(data, loosest), lambda: ours(data), call)] for _ in range(3)]
     mine, proven, theirs = (min(timings, key=lambda timing: timing.warm) for timings in zip(*turns, strict=True))
-    assert proven.answer.status == jaxgd.Status.CONVERGED, f"{name}: {proven.answer}"
     assert objective(data, proven.answer.params) - least <= proven.answer.gap + 1e-9, f"{name}: a false gap"
     ratios = [theirs.warm / timing.warm for timing in (mine, proven)]
     label, shape = name + " (held out)" * (name in HELD_OUT), "{} x {}".format(*data.X.shape)
     times = [duration(theirs.warm), both(mine._replace(first=first)), f"{ratios[0]:.2f}x", duration(proven.warm)]
+    if proven.answer.status != jaxgd.Status.CONVERGED:
+        times[-1] += f" (float32 proves only {proven.answer.gap:.1e})"
     return ratios, [label, shape, peer, *times, f"{ratios[1]:.2f}x"]
 
 
@@ -246,7 +255,7 @@ def _peak_bytes():
 
 
 def _grow(n):
-    """In a process of its own: the time, and the rise of the peak memory once everything is compiled."""
+    """In a process of its own: the time, and the rise of the peak memory over several runs, with the compiler's."""
     X, y = synthetic(10_000, 100, "logistic")
     ours(Input("logistic", X, y, l2=1e-4))
     rng, big = np.random.default_rng(0), np.empty((n, X.shape[1]))

@@ -48,8 +48,8 @@ def test_quadratic(x64):
 
 
 def test_tiles_add_up_to_the_whole(monkeypatch):
-    X, y = sample("logistic", np.random.default_rng(2), n=1000)
-    problem, x = problems.logistic(X, y, l2=0.1, sample_weight=np.arange(1000)), np.ones(4, np.float32)
+    X, y = sample("logistic", np.random.default_rng(2), n=2000)
+    problem, x = problems.logistic(X, y, l2=0.1, sample_weight=np.arange(2000)), np.ones(4, np.float32)
     whole = jax.jit(jax.value_and_grad(problem.smooth))(x)
     monkeypatch.setattr(linear, "TILE_BYTES", 1)
     assert "dynamic_slice" in str(jax.make_jaxpr(problem.value_and_grad)(x))

@@ -13,6 +13,8 @@ from jaxgd import Status, problems
 from jaxgd.solvers import hessian
 from tests.problems.numpy_models import minimiser, objective, sample
 
+pytestmark = pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")
+
 RAW, Y = datasets.load_breast_cancer(return_X_y=True)
 COLLINEAR = np.c_[RAW[:, :26], RAW[:, 3], np.full(569, 7.3), np.zeros(569), RAW[:, 0] + RAW[:, 1]]
 TABLES = {"raw": RAW, "scaled": scale(RAW), "collinear": COLLINEAR}
@@ -145,7 +147,7 @@ def test_large_sparse_data(penalty):
     X = scipy.sparse.random_array((3000, 5000), density=0.003, format="csr", rng=rng)
     y = X @ rng.standard_normal(5000) + rng.logistic(size=3000) > 0
     peer = linear_model.LogisticRegression(
-        C=1 / (3000 * 2e-4), l1_ratio=float(penalty == "l1"), solver="liblinear", fit_intercept=False, tol=1e-8
+        C=1 / (3000 * 2e-4), l1_ratio=float(penalty == "l1"), solver="saga", fit_intercept=False, tol=1e-8
     )
     solve_and_check("logistic", X, y, parameters(peer.fit(X, y), False), within=3e-6, **{penalty: 2e-4})
 
