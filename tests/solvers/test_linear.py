@@ -147,7 +147,12 @@ def test_large_sparse_data(penalty):
     X = scipy.sparse.random_array((3000, 5000), density=0.003, format="csr", rng=rng)
     y = X @ rng.standard_normal(5000) + rng.logistic(size=3000) > 0
     peer = linear_model.LogisticRegression(
-        C=1 / (3000 * 2e-4), l1_ratio=float(penalty == "l1"), solver="saga", fit_intercept=False, tol=1e-8
+        C=1 / (3000 * 2e-4),
+        l1_ratio=float(penalty == "l1"),
+        solver="saga",
+        fit_intercept=False,
+        tol=1e-6,
+        max_iter=5000,
     )
     solve_and_check("logistic", X, y, parameters(peer.fit(X, y), False), within=3e-6, **{penalty: 2e-4})
 
