@@ -116,8 +116,8 @@ def root(square: jax.Array) -> jax.Array:
 
 def norm(tree: Tree) -> jax.Array:
     """The Euclidean norm, with subgradient 0 at 0. Scaling keeps the squares from overflowing or vanishing."""
-    tree = _pieces(tree)
-    scale = jnp.asarray(largest(jax.lax.stop_gradient(tree)), real_dtype(tree))
-    scale = jnp.clip(scale, 1e-30, 1e30)  # XLA divides by multiplying with 1 / scale, which must be a normal number
-    scaled = jax.tree.map(lambda x: x / scale, tree)
-    return scale * root(dot(scaled, scaled))
+    tree, info = _pieces(tree), jnp.finfo(real_dtype(tree))
+    size, far = largest(jax.lax.stop_gradient(tree)), 2.0 ** (5 * info.maxexp // 16)
+    scale = jnp.where(size > far, far**-2, jnp.where(size < 1 / far, far**2, 1)).astype(info.dtype)
+    scaled = [x * scale for x in tree]
+    return root(dot(scaled, scaled)) / scale

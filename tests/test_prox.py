@@ -122,3 +122,8 @@ def test_constants_follow_the_tree():
     chex.assert_trees_all_equal(clipped, {"w": jnp.array([0.25, 1]), "rest": [jnp.array(0.5), None]})
     with pytest.raises(ValueError, match=r"broadcast to.*\(2,\); got \(3,\)"):
         prox.l1(np.ones(3))(jnp.ones(2), 1.0)
+
+
+@pytest.mark.parametrize("size", [0, 1e-35, 1e-13, 1, 1e13, 1e37])
+def test_norm_at_any_size(size):
+    assert jax.jit(norm)([np.float32([3 * size]), np.float32(4 * size)]) == pytest.approx(5 * size, rel=1e-6, abs=0)
