@@ -1,8 +1,8 @@
 """Proximal operators over pytrees: prox(z, step) = argmin_x h(x) + |x - z|^2 / (2 step).
 
-Any function `prox(params, step) -> params` is a prox. Those made here also know their penalty h, which the drivers
-add to the reported value. A strength or a bound is a number, an array, or a pytree that is a prefix of the
-parameters; a ball or the simplex holds all the leaves together.
+Any function `prox(params, step) -> params` is a prox. If it has a method `penalty(params)`, as those made here do, the
+drivers add that h to the reported value. A strength or a bound is a number, an array, or a pytree that is a prefix of
+the parameters; a ball or the simplex holds all the leaves together.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Prox(Node):
 
 def penalty(prox: ProxFn | None, params: Tree) -> Scalar:
     """h(params), or 0 for a prox that does not know its own."""
-    return prox.penalty(params) if isinstance(prox, Prox) else 0.0
+    return getattr(prox, "penalty", lambda _: 0.0)(params)
 
 
 def _entrywise(f: Callable[..., jax.Array], params: Tree, *constants: Tree, keep_dtype: bool = True) -> Tree:

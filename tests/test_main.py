@@ -8,7 +8,7 @@ from jaxgd.__main__ import BUNDLED, load, main
 def test_main_job(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     main([])
-    rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()[4:8]}
+    rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()[5:9]}
     assert list(rows) == ["gd", "sgd", "heavy_ball", "nag"]
     assert float(rows["nag"][1]) < float(rows["gd"][1]) < float(rows["sgd"][1]) < 1e-2
     assert (tmp_path / "jaxgd.png").read_bytes().startswith(b"\x89PNG")
@@ -51,6 +51,13 @@ def test_bad_file_gets_one_line(contents, message, tmp_path):
     with pytest.raises(SystemExit, match=f"data.npz: .*{message}") as caught:
         main([str(path)])
     assert "\n" not in str(caught.value)
+
+
+def test_a_sample_of_a_large_table_keeps_a_rare_class(tmp_path, capsys):
+    np.savez(tmp_path / "data.npz", X=np.arange(30_000.0)[:, None], y=np.arange(30_000) == 7)
+    assert 100 <= load(tmp_path / "data.npz", 100).X.shape[0] <= 102
+    assert load(tmp_path / "data.npz").X.shape[0] < 30_000
+    assert "--rows 30000" in capsys.readouterr().out
 
 
 def test_help(capsys):

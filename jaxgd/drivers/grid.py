@@ -55,7 +55,8 @@ def objective_names(grid: Grid, job: Job, factory: Callable[..., Any] | None) ->
             raise ValueError(f"grid[{name!r}] names an argument of both the optimizer and the objective; rename one")
         if name not in ours + theirs and sum(open_ended) != 1:
             raise ValueError(
-                f"grid[{name!r}] names nothing: the optimizer takes {theirs} and the objective takes {ours}"
+                f"grid[{name!r}] names nothing: the optimizer takes {theirs} and the objective takes {ours}. "
+                "To sweep anything else, such as a prox's strength, make it an argument of your own optimizer factory"
             )
     missing = [p.name for p in parameters if p.name in theirs and p.default is p.empty and p.name not in grid]
     if missing:

@@ -25,7 +25,6 @@ from jaxgd.problems import Problem
 from jaxgd.solvers.adapter import prox_of
 from jaxgd.solvers.objective import Objective, View, freeze
 
-BUDGET = 100_000  # steps, for a run to `tol` that names none
 EXACT = 2**24  # float32 holds every integer up to this
 NOT_TRACEABLE = (TypeError, IndexError, ValueError)  # JAX's ways to say that a traced float will not do
 
@@ -38,6 +37,10 @@ class Plan(NamedTuple):
     progress: bool | None
     checkpoint: Any
     feeder: Feeder | None
+
+    def with_budget(self, job: Job) -> "Plan":
+        """For a run that names no `steps`."""
+        return self._replace(steps=job.solver(job.objective).budget)
 
     def every(self, t: int, spacing: int) -> int:
         """The steps between rows of history for a run that ends at step t, and is first checked every `spacing`."""
@@ -302,7 +305,7 @@ def prepare(
         if np.ndim(tol):
             raise ValueError(f"tol must be one number; got shape {np.shape(tol)}")
     every = None if record_every is None else _checks.count("record_every", record_every, 1)
-    budget = BUDGET if steps is None else _checks.count("steps", steps, 0, 2**31 - 2)
+    budget = 0 if steps is None else _checks.count("steps", steps, 0, 2**31 - 2)
     bound = _objective(objective, args, view)
     source, feeder = _source(objective, data, batch_size, sampling, every)
     if isinstance(source, Samples | Stream) and (steps is None or tol is not None):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgd._tree import Node, Scalar, Tree, real_dtype, static, where
+from jaxgd._tree import Node, Scalar, Tree, norm, real_dtype, static, where
 from jaxgd.drivers.batches import Source, key_for
 from jaxgd.drivers.status import RUNNING, Status, Watch, far_above_start, is_finite, judge
 from jaxgd.prox import ProxFn, penalty
@@ -63,8 +63,13 @@ class Job(Node):
         state, value0, norm0 = earlier or (solver.init(x0), jnp.inf, jnp.inf)
         if earlier is not None:
             state = solver.resume(_refit(state, jax.eval_shape(solver.init, x0)))
-        inside = prox(x0, 1.0) if prox is not None and getattr(prox, "is_constraint", True) else x0
-        feasible = -jnp.inf if inside is x0 and earlier is None else self.bound.whole(inside) + penalty(prox, inside)
+        feasible: Scalar = -jnp.inf
+        if prox is not None and getattr(prox, "is_constraint", True):  # an infeasible x0 says nothing of f's scale
+            x = prox(x0, 1.0)
+            value, grad = self.bound.value_and_grad(x, *self.bound.reporting)
+            feasible, norm0 = value + penalty(prox, x), norm0 if earlier else jnp.nan_to_num(norm(grad), nan=jnp.inf)
+        elif earlier is not None:  # the objective may hold other numbers now
+            feasible = self.bound.whole(x0) + penalty(prox, x0)
         feasible = jnp.where(jnp.isfinite(feasible), feasible, -jnp.inf)
         watch = jnp.array(Watch(value0, norm0, feasible, jnp.inf, jnp.inf, 0), dtype)
         report = Report(x0, *(jnp.full((), jnp.inf, dtype) for _ in range(3)))
@@ -102,11 +107,11 @@ class Job(Node):
         first = jnp.isinf(watch.value0)
         watch = watch._replace(
             value0=jnp.where(first, report.value, watch.value0),
-            grad_norm0=jnp.where(first, report.grad_norm, watch.grad_norm0),
+            grad_norm0=jnp.where(first, jnp.minimum(report.grad_norm, watch.grad_norm0), watch.grad_norm0),
         )
         status = jnp.where(last, Status.FINISHED if self.tol is None else Status.OUT_OF_STEPS, RUNNING)
         if self.tol is not None:
-            judged = judge(solver, watch, run.report, report, t, self.spacing, self.tol)
+            judged = judge(solver, run.state, watch, run.report, report, t, self.spacing, self.tol)
             watch, verdict = where(scheduled | last, judged, (watch, RUNNING))
             status = jnp.where(verdict == RUNNING, status, verdict)
         running, finite = run.status == RUNNING, is_finite(report)

@@ -61,7 +61,8 @@ def minimize(
         data: a pytree of arrays with rows first; a function `key -> batch`; or an iterator of batches.
         batch_size: rows for each step, or `{first_step: size}` for a growing batch. Left out, all of them.
         sampling: "uniform", with replacement, or "epochs", each row once in each pass.
-        steps: alone, the exact number of steps. With `tol`, the most; by default 100,000.
+        steps: alone, the exact number of steps. With `tol`, the most; by default 100,000, or 5000 of a
+            linear model's own method.
         tol: a bound on the certified gap where the problem has one, else on the norm of the gradient (mapping).
             With neither `steps` nor `tol`, a default that suits the dtype.
         seed: an integer. The randomness at step t depends on it and on t alone.
@@ -85,6 +86,7 @@ def minimize(
         record=record, record_every=record_every, progress=progress, checkpoint=checkpoint,
     )  # fmt: skip
     job = inputs.check_method(job, params)
+    plan = plan.with_budget(job) if steps is None else plan
     if traced:
         return _traced(job, plan, params, earlier)
     result = _eager(job, plan, params, earlier)
@@ -174,7 +176,7 @@ def _with_derivatives(job: Job, run: Run, unrolled: Callable[[], Any] | None) ->
     solved = run.status == Status.CONVERGED
     if job.tol is None:
         residual, _, enough = residual_and_targets(job.solver(), run.report, Watch(*run.watch), jnp.nan)
-        solved = (run.status == Status.FINISHED) & (residual <= enough)
+        solved = (run.status == Status.FINISHED) & ((residual <= enough) | job.solver().at_rounding(run.state))
     implicit = functools.partial(differentiable, job.bound, job.the_prox(), run.report.params, run.report.value)
     if unrolled is None:
         return implicit(solved)

@@ -91,7 +91,8 @@ def _missed(result: Result, tol: float) -> str:
     target = "the default tol" if np.isnan(tol) else f"tol={tol:g}"
     place = f"after {result.steps} steps at {name} {float(getattr(result, name)):.3g}, short of {target}"
     if result.status == Status.OUT_OF_STEPS:
-        return f"out of steps {place}. Raise steps or tol, or pass this result as x0 to go on"
+        cure = "Raise steps or tol, or pass this result as x0 to go on"
+        return f"out of steps {place}. {cure}. At a kink of the objective the gradient never vanishes"
     cure = "Raise tol"
     if precision([x for x in jax.tree.leaves(result.params) if hasattr(x, "dtype")]) > 1e-10:
         cure += ', or turn on x64 with jax.config.update("jax_enable_x64", True) and pass float64 arrays'

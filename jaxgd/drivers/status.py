@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgd._tree import Scalar, largest, precision
+from jaxgd._tree import Scalar, Tree, largest, precision
 from jaxgd.solvers.base import Report, Solver, default_tolerances
+from jaxgd.solvers.control import when
 
 RUNNING = -1
 PATIENCE = 8  # checks without progress, on top of a quarter of the run so far, before a run has stalled
@@ -54,7 +55,7 @@ def residual_and_targets(solver: Solver, now: Report, watch: Watch, tol: Scalar)
 
 
 def judge(
-    solver: Solver, watch: Watch, before: Report, now: Report, t: jax.Array, spacing: int, tol: Scalar
+    solver: Solver, state: Tree, watch: Watch, before: Report, now: Report, t: jax.Array, spacing: int, tol: Scalar
 ) -> tuple[Watch, jax.Array]:
     """CONVERGED, STALLED or RUNNING, for a run to `tol` checked every `spacing` steps.
 
@@ -76,5 +77,6 @@ def judge(
     )
     patience = jnp.where(watch.active_at > 0, 1, 32) * float(PATIENCE * spacing)  # a warm-up may start with zero steps
     stalled = t - watch.active_at > patience + t / 4
-    converged = (residual <= jnp.where(stalled, enough, aim)) & ((t > 0) | (not solver.blind_start))
+    excused = when(stalled & jnp.isnan(tol), lambda _: jnp.asarray(solver.at_rounding(state)), jnp.array(False))
+    converged = (excused | (residual <= jnp.where(stalled, enough, aim))) & ((t > 0) | (not solver.blind_start))
     return watch, jnp.where(converged, Status.CONVERGED, jnp.where(stalled, Status.STALLED, RUNNING))

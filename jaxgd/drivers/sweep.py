@@ -69,6 +69,8 @@ def sweep(
     factory, fixed = (optimizer, None) if callable(optimizer) else (None, optimizer)
     job, plan = inputs.prepare(objective, view, fixed, seed_array, **as_in_minimize)
     template = _checked(Lanes(job, factory, {}, {}, objective_names(table, job, factory)), table, first)
+    if as_in_minimize.get("steps") is None:
+        plan = plan.with_budget(template.job_for({name: values[0] for name, values in table.items()}))
     found, row = _families(table, template, params, plan)
 
     every = plan.every(plan.steps, template.spacing)

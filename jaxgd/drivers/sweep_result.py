@@ -56,7 +56,8 @@ class Sweep(Result):
         scores = self._by_setting(self.score).astype(float)
         out = (self._by_setting(self.status) >= Status.DIVERGED) | np.isnan(scores)
         mean = np.where(out, np.inf, scores).mean(-1)
-        return mean, np.lexsort((self._by_setting(self.status).max(-1) == Status.DIVERGED, mean))
+        diverged = (self._by_setting(self.status) == Status.DIVERGED).any(-1)
+        return mean, np.lexsort((scores.mean(-1), -self._by_setting(self.steps).max(-1), diverged, mean))
 
     def best(self) -> Best:
         """The setting with the lowest mean score among those with no diverged or pruned seed.
@@ -74,7 +75,8 @@ class Sweep(Result):
         for name, value in hyperparams.items():
             values = self.grid[name]
             if is_numbers(values) and len(set(values)) > 2 and value != 0 and value in (min(values), max(values)):
-                warnings.warn(f"the best {name}, {value:g}, lies on the edge of its range: widen it", stacklevel=2)
+                advice = "widen it or, if it is a penalty, pass a validation score"
+                warnings.warn(f"the best {name}, {value:g}, lies on the edge of its range: {advice}", stacklevel=2)
         seed = self._by_setting(self.score)[winner].argmin()
         leaves, structure = jax.tree.flatten(self.params, is_leaf=is_none)
         lane = (
@@ -97,13 +99,21 @@ class Sweep(Result):
 
     def __repr__(self) -> str:
         _, order = self._ranking()
-        lines = [[*self.grid, "score", "spread", "status"]]
+        lines = [[*self.grid, "score", "spread", "steps", "status"]]
         for flat in order[:TABLE_ROWS]:
             scores, statuses = self._by_setting(self.score)[flat].astype(float), self._by_setting(self.status)[flat]
             tally = collections.Counter(Status(status).name for status in statuses)
             spread = f"{scores.std():.2g}" if np.isfinite(scores).all() else "-"
             status = ", ".join(name if len(tally) == 1 else f"{count} {name}" for name, count in tally.items())
-            lines.append([*map(_show, self._setting(flat).values()), f"{scores.mean():.6g}", spread, status])
+            lines.append(
+                [
+                    *map(_show, self._setting(flat).values()),
+                    f"{scores.mean():.6g}",
+                    spread,
+                    str(self._by_setting(self.steps)[flat].max()),
+                    status,
+                ]
+            )
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
         more = [f"and {len(order) - TABLE_ROWS} more; to_dataframe() has them all"] * (len(order) > TABLE_ROWS)
@@ -126,13 +136,17 @@ class Sweep(Result):
         grid = self.grid or {"setting": ["only"]}
         along = "learning_rate" if "learning_rate" in grid else next(iter(grid))
         others = {key: values for key, values in grid.items() if key != along}
-        scores = np.moveaxis(self.score.reshape(*map(len, grid.values()), -1), list(grid).index(along), -2)
+        scores, pruned = (
+            np.moveaxis(x.reshape(*map(len, grid.values()), -1), list(grid).index(along), -2)
+            for x in (self.score, self.status == Status.PRUNED)
+        )
         labels = [
             _label({key: values[i] for (key, values), i in zip(others.items(), index, strict=True)})
             for index in np.ndindex(scores.shape[:-2])
         ]
         x = grid[along] if is_numbers(grid[along]) else [_show(value) for value in grid[along]]
-        plot.scores(x, scores.reshape(-1, *scores.shape[-2:]), labels, ax=ax[1]).set_xlabel(along, parse_math=False)
+        scores, pruned = scores.reshape(-1, *scores.shape[-2:]), pruned.any(-1).reshape(-1, len(x))
+        plot.scores(x, scores, labels, ax=ax[1], pruned=pruned).set_xlabel(along, parse_math=False)
         return ax
 
 

@@ -73,17 +73,24 @@ def curves(steps: Any, values: Any, labels: Sequence[str], ax: Any = None) -> An
     return ax
 
 
-def scores(x: Sequence[Any], scores: Any, labels: Sequence[str], ax: Any = None) -> Any:
-    """Scores (label, x, seed) against x. A setting with an infinite score is a cross at the top, outside the scale."""
+def scores(x: Sequence[Any], scores: Any, labels: Sequence[str], ax: Any = None, pruned: Any = False) -> Any:
+    """Scores (label, x, seed) against x. A setting with an infinite score is a cross at the top, outside the scale.
+
+    One that is `pruned` (label, x) was scored early, so it is a ring that the line does not join.
+    """
     ax, lines, scores = _axes(ax), [], np.asarray(scores, float)
     named = isinstance(x[0], str)
     places = np.arange(len(x)) if named else np.asarray(x, float)
     order = np.argsort(places)
     for i, score in enumerate(scores[:, order]):
         diverged = ~np.isfinite(score).all(-1)
-        lines.append(_band(ax, places[order], np.where(diverged, np.nan, score.T), marker="o", markersize=3))
+        early = np.broadcast_to(pruned, scores.shape[:2])[i, order] & ~diverged
+        lines.append(_band(ax, places[order], np.where(diverged | early, np.nan, score.T), marker="o", markersize=3))
         top = np.full(diverged.sum(), 0.98 - 0.025 * (i % 8))
         ax.plot(places[order][diverged], top, "x", color=lines[-1].get_color(), transform=ax.get_xaxis_transform())
+        ax.plot(places[order][early], score[early].mean(-1), "o", color=lines[-1].get_color(), fillstyle="none")
+    if np.any(pruned):
+        lines, labels = [*lines, *ax.plot([], [], "o", color="gray", fillstyle="none")], [*labels, "pruned"]
     if not np.isfinite(scores).all():
         lines, labels = [*lines, *ax.plot([], [], "x", color="gray")], [*labels, "diverged"]
     if named:

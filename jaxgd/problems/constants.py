@@ -36,7 +36,7 @@ def _rounding(model: "LinearModel") -> float:
 def top_eigenvalue(model: "LinearModel") -> jax.Array:
     """A bound above the eigenvalues of mean_i x_i x_i'."""
     if (gram := _gram(model)) is not None:
-        return spectrum.extremes(gram, _rounding(model))[1]
+        return spectrum.top(gram, _rounding(model))
     return spectrum.largest(lambda w: model.correlations(model.margins(w[None]))[0], model.shape[0], model.y.dtype)
 
 
@@ -49,7 +49,7 @@ def strong_convexity(model: "LinearModel") -> jax.Array:
     hessian = gram + jnp.diag(model.l2 * model.penalised - _rounding(model) * jnp.diag(gram))
     factor = jnp.linalg.cholesky(hessian)
     inverse = jax.scipy.linalg.cho_solve((factor, True), jnp.eye(len(gram), dtype=gram.dtype))
-    return jnp.fmax(1 / spectrum.extremes(inverse, _rounding(model))[1], ridge)
+    return jnp.fmax(1 / spectrum.top(inverse, _rounding(model)), ridge)
 
 
 @jax.jit

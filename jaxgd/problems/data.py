@@ -11,6 +11,7 @@ import numpy as np
 from jaxgd._checks import is_tracer
 from jaxgd.problems.matrix import Dense, Matrix, Sparse, everywhere
 
+MANY_CLASSES = 50
 X64 = 'rescale it, or pass float64 data after jax.config.update("jax_enable_x64", True)'
 
 
@@ -320,6 +321,11 @@ def labels(y: Any, X: Matrix, weights: jax.Array | None, given: Any) -> tuple[ja
     else:
         found = _sorted_labels(y)
         _check_labels(y, found)
+        if given is None and found.dtype.kind in "iuf" and len(found) > max(MANY_CLASSES, len(y) / 3):
+            raise ValueError(
+                f"y must hold class labels; got {len(found)} different numbers in {len(y)} rows. "
+                "For continuous y use least_squares; if they are classes, list them with classes="
+            )
         counted = True if weights is None or is_tracer(weights) else _on_host(weights) > 0
         found = np.unique(given) if given is not None else found if np.all(counted) else _sorted_labels(y[counted])
         index = y == found[1] if len(found) == 2 else np.searchsorted(found, y).clip(0, len(found) - 1)

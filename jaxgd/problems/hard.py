@@ -132,7 +132,7 @@ class WorstCase(Solved):
         mu > 0:   (mu / 2) R^2 (q^(2t) - q^(2 dim)) / (1 - q^(2 dim))
         """
         _checks.nonnegative("t", t)
-        t, d, q = jnp.minimum(jnp.asarray(t), self.dim), self.dim, chebyshev_rate(self.L, self.mu)
+        t, d, q = jnp.ceil(jnp.minimum(jnp.asarray(t), self.dim)).astype(int), self.dim, chebyshev_rate(self.L, self.mu)
         tail = jnp.append(jnp.cumsum(q ** (2.0 * jnp.arange(d, 0, -1)))[::-1], 0)  # sum of x*[i]^2 over i > t
         return jnp.where(self.mu > 0, self.mu / 2 * tail[t], self.L / 8 * (d - t) / (t + 1) / (d + 1))
 

@@ -284,7 +284,8 @@ def logistic(
     """Logistic regression: log(1 + exp(-y (x w + b))) for two classes, and the softmax cross-entropy for more.
 
     `y` holds labels of any kind that can be sorted. `classes` lists them all, which is needed only if some are absent
-    from `y`, or if `y` is traced and has more than two. The other arguments are those of `least_squares`.
+    from `y`, or if `y` is traced and has more than two. A class with no rows has no best intercept, so such a fit can
+    only stall. The other arguments are those of `least_squares`.
 
     >>> problem = logistic([[1.0], [-1.0]], ["yes", "no"], l2=0.1)
     >>> problem.predict(jnp.array([1.0]), [[2.0], [-3.0]]).tolist()

@@ -12,6 +12,10 @@ from jaxgd.problems.base import Problem
 from jaxgd.problems.matrix import full_precision
 
 
+def _rounding(eigenvalues: jax.Array) -> jax.Array:
+    return 4 * jnp.finfo(eigenvalues.dtype).eps * eigenvalues[-1]
+
+
 class Quadratic(Problem):
     """f(x) = x'Ax / 2 - b'x, with A symmetric and positive semidefinite."""
 
@@ -34,13 +38,16 @@ class Quadratic(Problem):
 
     @property
     def R(self) -> jax.Array:
-        """The distance from `x0` to the nearest minimiser."""
-        return norm(jnp.linalg.lstsq(self.A, self.b)[0])
+        """The distance from `x0` to the nearest minimiser, rounded up; inf if there may be none."""
+        values, vectors = jnp.linalg.eigh(self.A)
+        b, rounding = jnp.matmul(self.b, vectors, precision=full_precision()), _rounding(values)
+        resolved = values > 2 * rounding
+        distance = norm(jnp.where(resolved, b, 0) / jnp.where(resolved, values - rounding, 1))
+        return jnp.where(norm(jnp.where(resolved, 0, b)) > 2 * rounding * distance, jnp.inf, distance)
 
     def _spectrum(self) -> tuple[jax.Array, jax.Array]:
         values = jnp.linalg.eigvalsh(self.A)
-        rounding = 4 * jnp.finfo(values.dtype).eps * values[-1]
-        return jnp.maximum(values[0] - rounding, 0), values[-1] + rounding
+        return jnp.maximum(values[0] - _rounding(values), 0), values[-1] + _rounding(values)
 
     def smooth(self, params: jax.Array, batch: Tree = None) -> jax.Array:
         return jnp.sum(params * (jnp.matmul(self.A, params, precision=full_precision()) / 2 - self.b))

@@ -1,4 +1,4 @@
-"""The ends of the spectrum of a positive semidefinite matrix, rounded outwards."""
+"""The largest eigenvalue of a positive semidefinite matrix, rounded up."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +11,9 @@ EXACT_LIMIT = 1024  # the largest order of a matrix that is formed and factorise
 LANCZOS_STEPS = 128
 
 
-def extremes(matrix: jax.Array, error: float) -> tuple[jax.Array, jax.Array]:
-    """Bounds below and above the eigenvalues of a matrix that is known up to a relative `error`."""
-    values = jnp.linalg.eigvalsh(matrix)
-    return jnp.maximum(values[0] - error * values[-1], 0), (1 + error) * values[-1]
+def top(matrix: jax.Array, error: float) -> jax.Array:
+    """A bound above the eigenvalues of a matrix that is known up to a relative `error`."""
+    return (1 + error) * jnp.linalg.eigvalsh(matrix)[-1]
 
 
 def largest(apply: Callable[[jax.Array], jax.Array], size: int, dtype: Any) -> jax.Array:

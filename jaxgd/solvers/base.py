@@ -26,6 +26,11 @@ class Solver(Node):
         return 16
 
     @property
+    def budget(self) -> int:
+        """The most steps of a run to `tol` that names no `steps`."""
+        return 100_000
+
+    @property
     def certified(self) -> Scalar:
         """Whether `tol` bounds `Report.gap`, and not `Report.grad_norm`. It may be a traced boolean."""
         return False
@@ -43,6 +48,10 @@ class Solver(Node):
     @property
     def blind_start(self) -> bool:
         """Whether `Report.grad_norm` rests on an untried step until the first update, and so proves nothing."""
+        return False
+
+    def at_rounding(self, state: Tree) -> Scalar:
+        """Whether all that is left of the residual is explained by rounding, in the units of the data."""
         return False
 
     def init(self, x0: Tree) -> Tree:
@@ -68,5 +77,6 @@ def default_tolerances(certified: Scalar, now: Report, value0: jax.Array, grad_n
     eps = precision(now.params)
     size = jnp.maximum(jnp.abs(now.value), 1e-2 * jnp.minimum(jnp.abs(value0), 1))
     gap, norm = (4e-6, 1e-5) if eps > 1e-10 else (1e-11, 1e-9)
-    aim = jnp.where(certified, gap * jnp.abs(now.value), norm * jnp.minimum(grad_norm0, 1))
+    floor = eps * (jnp.minimum(jnp.abs(value0), 1) + 100 * eps * jnp.abs(value0))  # for a minimum near 0
+    aim = jnp.where(certified, jnp.maximum(gap * jnp.abs(now.value), floor), norm * jnp.minimum(grad_norm0, 1))
     return aim, jnp.where(certified, 25 * gap * size, 100 * norm)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._tree import Tree, where
+from jaxgd.optimizers.momentum import next_theta
 from jaxgd.problems.matrix import product
 from jaxgd.solvers import hessian
 from jaxgd.solvers.control import when
@@ -53,7 +54,7 @@ def fista(lasso: Lasso, p: jax.Array, Hp: jax.Array, target: jax.Array, steps: i
         Hp, length = s.Hy + H_change, jnp.sum(lasso.diagonal * change**2)
         met = jnp.sum(change * H_change) / length
         uphill = jnp.sum(lasso.diagonal * change * (p - s.p)) < 0
-        theta = jnp.where(uphill, 1, (1 + jnp.sqrt(1 + 4 * s.theta**2)) / 2)
+        theta = jnp.where(uphill, 1, next_theta(s.theta))
         beta = jnp.where(uphill, 0, (s.theta - 1) / theta)
         left = jnp.where(s.L**2 * length > target, s.left - 1, 0)
         taken = _Fista(p, Hp, p + beta * (p - s.p), Hp + beta * (Hp - s.Hp), theta, 0.95 * s.L, left)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxgd._tree import Scalar, Tree, where
 from jaxgd.problems import certificate
 from jaxgd.problems.linear import LinearModel
-from jaxgd.solvers import heavy_ball
+from jaxgd.solvers import heavy_ball, hessian
 from jaxgd.solvers.base import Report, Solver
 from jaxgd.solvers.control import when
 from jaxgd.solvers.heavy_ball import MAX_WEAR
@@ -26,6 +26,10 @@ class ModelSolver(Solver):
     @property
     def check_every(self) -> int:
         return 1
+
+    @property
+    def budget(self) -> int:
+        return 5000
 
     @property
     def certified(self) -> Scalar:
@@ -79,6 +83,16 @@ class LinearSolver(ModelSolver):
         ball = heavy_ball.start(self.model, self.starting_point(x0))
         report = _measure(self.model, ball)[0]
         return State(ball, report, jnp.stack(report[2:]))
+
+    def at_rounding(self, state: State) -> Scalar:
+        """The gap is small and mostly allowance; or, with no gap, each entry of the gradient is within its rounding."""
+        model, (w, z), best = self.model, state.ball.at, state.best
+        proven = best.gap <= jnp.minimum(4 * certificate.allowance(model, w, z, best.value), best.value / 100)
+        slopes = jnp.sqrt(jnp.mean(model.weighted(state.ball.theta**2)))
+        curvature = hessian.total(hessian.curvatures(model, state.ball.theta))
+        error = MAX_WEAR * jnp.finfo(z.dtype).eps * (slopes + curvature * certificate.term_sizes(model, w))
+        flat = jnp.all(jnp.abs(state.ball.v) <= error * hessian.with_intercept(model, model.sizes, 1.0))
+        return jnp.where(model.certified, proven, flat)
 
     def step(self, state: State, batch: Tree, key: jax.Array | None) -> State:
         burst = 4 if self.problem.l1 is None and state.best.params.size > 4096 else 1  # or measuring would cost as much

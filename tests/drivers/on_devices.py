@@ -64,6 +64,10 @@ def data_stays_sharded(mesh):
         assert "f32[50,4]" in text
         assert "f32[200,4]" not in text
     close(run(data, batch_size=5, sampling="epochs"), run(DATA, batch_size=5, sampling="epochs"))
+    problem_is_solved(data)
+
+
+def problem_is_solved(data):
     found = jaxgd.minimize(jaxgd.problems.least_squares(*data, l2=0.1))
     np.testing.assert_allclose(found.params, np.linalg.solve(X.T @ X / 200 + 0.1 * np.eye(4), X.T @ Y / 200), atol=1e-3)
 
@@ -104,6 +108,7 @@ def two_processes(address, index, folder):
     run(data, steps=15, checkpoint=folder)
     close(run(data, checkpoint=folder), run(DATA))
     close(swept(data), swept(DATA))
+    problem_is_solved(data)
 
 
 if __name__ == "__main__":

@@ -54,3 +54,10 @@ def test_tiles_add_up_to_the_whole(monkeypatch):
     monkeypatch.setattr(linear, "TILE_BYTES", 1)
     assert "dynamic_slice" in str(jax.make_jaxpr(problem.value_and_grad)(x))
     np.testing.assert_allclose(np.r_[jax.jit(problem.value_and_grad)(x)], np.r_[whole], rtol=1e-5)
+
+
+def test_radius_of_a_quadratic_is_never_too_small():
+    curvatures, b = np.r_[1e-5, np.ones(99)], np.r_[1e-2, 1, np.zeros(98)]
+    assert 1000 <= problems.quadratic(np.diag(curvatures), b).R <= 1100
+    assert np.inf == problems.quadratic(np.diag([1, 0]), [1, 1]).R
+    assert float(problems.quadratic([[1, 1], [1, 1]], [2, 2]).R) == pytest.approx(2**0.5, rel=1e-5)

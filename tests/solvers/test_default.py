@@ -44,6 +44,12 @@ def test_noisy_default_stays_feasible():
     assert 0 <= result.params.min() < result.params.max() <= 0.5
 
 
+def test_an_infeasible_start_does_not_loosen_the_default_tol():
+    d = np.linspace(1, 16, 20) * 1e-7
+    result = minimize(lambda w: d @ w**2, np.zeros(20), prox=prox.simplex())
+    np.testing.assert_allclose(result.params, (1 / d) / (1 / d).sum(), atol=1e-4)
+
+
 def test_any_scale_and_offset(x64):
     def f(x, scale, offset):
         return scale * (jnp.array([1, 10, 300]) @ (x - 1) ** 2 + offset)

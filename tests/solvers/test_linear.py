@@ -175,3 +175,25 @@ def test_the_derivative_of_the_solution(loss, steps, x64):
     np.testing.assert_allclose(
         jax.jit(jax.jacrev(solution))(jnp.zeros(())), (ahead - behind) / 2e-5, rtol=5e-3, atol=5e-3
     )
+
+
+@pytest.mark.parametrize(("unit", "offset", "l2"), [(1, 0, 0), (1e4, 0, 0), (1e-2, 1e3, 1e-3)])
+def test_default_tol_follows_the_units_of_the_data(unit, offset, l2):
+    X, y = datasets.load_diabetes(return_X_y=True, scaled=False)
+    y = unit * y + offset
+    result = jaxgd.minimize(problems.least_squares(X, y, l2=l2, intercept=True))
+    assert result.status is Status.CONVERGED
+    np.testing.assert_allclose(result.params, parameters(linear_model.Ridge(len(X) * l2 + 1e-12).fit(X, y)), rtol=2e-2)
+
+
+def test_a_model_that_interpolates_stops_soon():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60, 400))
+    y = X[:, :5].sum(1) + 0.1 * rng.normal(size=60)
+    result = jaxgd.minimize(problems.least_squares(X * np.logspace(-2, 3, 400), y, l2=1e-6, intercept=True))
+    assert (result.status, result.steps < 100) == (Status.CONVERGED, True)
+
+
+def test_whole_numbers_that_are_a_measurement_are_not_classes():
+    with pytest.raises(ValueError, match="214 different numbers in 442 rows"):
+        problems.logistic(*datasets.load_diabetes(return_X_y=True))
