@@ -115,7 +115,7 @@ def bare_update(leaves):
         (ours, our_bytes), (peer, peer_bytes) = map(contestant, pair)
         ours, peer = race({"ours": ours, "peer": peer}).values()
         yield [
-            f"`{name}`, {leaves} leaves",
+            f"`{name}`, {leaves} x {10**7 // leaves:,}",
             both(ours),
             both(peer),
             ratio(peer, ours),
@@ -146,12 +146,12 @@ def full_batches():
     found.append(full_batch(5000, 200, 300, "heavy_ball"))
     with jax.enable_x64(True):
         found.append(full_batch(5000, 200, 300, "heavy_ball", np.float64))
-    found += [full_batch(n, d, 32, "nag") for n, d in ((300_000, 200), (1_500_000, 40))]
+    found += [full_batch(n, d, 32, "nag") for n, d in ((300_000, 200), (1_500_000, 40), (3_000_000, 16))]
     print(table(["Full batch", "`Problem`", "Function", "optax", "`Problem`", "Function"], [row for row, _ in found]))
-    most, speeds = bandwidth(), [speed for _, speed in found[-2:]]
-    shares = " and ".join(f"{speed / 1e9:.0f} GB/s ({speed / most:.0%})" for speed in speeds)
+    most, speeds = bandwidth(), [speed for _, speed in found[-3:]]
+    shares = ", ".join(f"{speed / 1e9:.0f} GB/s ({speed / most:.0%})" for speed in speeds)
     print(
-        f"\nXLA reads memory at {most / 1e9:.0f} GB/s. Counting X once a step, the last two `Problem`s reach {shares}."
+        f"\nXLA reads memory at {most / 1e9:.0f} GB/s. Counting X once a step, the last three `Problem`s reach {shares}."
     )
 
 

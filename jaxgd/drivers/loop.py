@@ -69,9 +69,6 @@ def _check(
 
 
 def _write(rows: jax.Array, row: jax.Array, index: Scalar, valid: jax.Array) -> jax.Array:
-    sharding = jax.typeof(row).sharding
-    if sharding.mesh.explicit_axes and jax.typeof(rows).sharding.mesh.empty:  # sharded data, outside `jax.set_mesh`
-        rows = jax.sharding.reshard(rows, sharding.update(spec=jax.P(None, *sharding.spec)))
     old = jax.lax.dynamic_index_in_dim(rows, index, keepdims=False, allow_negative_indices=False)
     return jax.lax.dynamic_update_index_in_dim(rows, jnp.where(valid, row, old), index, 0, allow_negative_indices=False)
 

@@ -56,7 +56,7 @@ class Adapter(Solver):
 
     @property
     def check_every(self) -> int:
-        return 8 if self.adapts else 16  # a line search makes a step cost about two
+        return (32 if self.certifies else 16) // (2 if self.adapts else 1)  # a gap doubles a report, a search a step
 
     @property
     def adapts(self) -> bool:
