@@ -151,7 +151,8 @@ def full_batches():
     most, speeds = bandwidth(), [speed for _, speed in found[-3:]]
     shares = ", ".join(f"{speed / 1e9:.0f} GB/s ({speed / most:.0%})" for speed in speeds)
     print(
-        f"\nXLA reads memory at {most / 1e9:.0f} GB/s. Counting X once a step, the last three `Problem`s reach {shares}."
+        f"\nXLA reads memory at {most / 1e9:.0f} GB/s. Counting X once a step, the last three `Problem`s reach "
+        f"{shares}."
     )
 
 
