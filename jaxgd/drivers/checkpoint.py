@@ -47,10 +47,6 @@ class Checkpoint:
         self.about: dict[str, Any] = {"format": FORMAT, "facts": facts, "build": identity.build(), "code": code}
         self.saved_at, self.due = -1, 0.0
 
-    def _manager(self, **options: Any) -> Any:
-        options |= {"step_prefix": "step", "enable_async_checkpointing": False}
-        return self.ocp.CheckpointManager(self.folder, options=self.ocp.CheckpointManagerOptions(**options))
-
     def _refuse(self, cause: str) -> ValueError:
         return ValueError(f"checkpoint {self.folder} {cause}. It is left as it is: pass another folder to start afresh")
 
@@ -67,7 +63,10 @@ class Checkpoint:
         about["digest"] = _seal(about)
         # orbax takes no array of size 0, nor one that only this process of several can see.
         arrays = {str(i): x if _spans_devices(x) else np.asarray(x) for i, x in enumerate(carry + rows) if x.size}
-        with self._manager(max_to_keep=1, cleanup_tmp_directories=True) as manager:
+        options = self.ocp.CheckpointManagerOptions(
+            max_to_keep=1, cleanup_tmp_directories=True, step_prefix="step", enable_async_checkpointing=False
+        )
+        with self.ocp.CheckpointManager(self.folder, options=options) as manager:
             manager.save(t, args=args.Composite(about=args.JsonSave(about), arrays=args.PyTreeSave(arrays)), force=True)
         self.saved_at, now = t, time.perf_counter()
         self.due = now + max((now - began) / COST_SHARE, FIRST_SAVE_SECONDS)
@@ -85,7 +84,7 @@ class Checkpoint:
         steps = [int(name[5:]) for name in names if name.startswith("step_") and name[5:].isdigit()]
         if not steps:
             raise self._refuse(f"holds other files, such as {names[0]!r}, and no checkpoint of jaxgd")
-        t, templates = max(steps), jax.tree.leaves(snapshot)
+        t, (templates, structure) = max(steps), jax.tree.flatten(snapshot)
         about = self._read(t, about=self.ocp.args.JsonRestore())["about"]
         self._compare(about, templates, history)
         if t > end:
@@ -94,10 +93,9 @@ class Checkpoint:
         if about["arrays"] != identity.digest(arrays) or about["step"] != t:
             raise self._refuse("is damaged: its arrays do not match their digest")
 
-        leaves, structure = jax.tree.flatten(snapshot)
-        history.table = jax.tree.structure(history.table).unflatten(map(np.array, arrays[len(leaves) :]))
+        history.table = jax.tree.structure(history.table).unflatten(map(np.array, arrays[len(templates) :]))
         history.every, self.saved_at = about["every"], t
-        return t, structure.unflatten(arrays[: len(leaves)])
+        return t, structure.unflatten(arrays[: len(templates)])
 
     def _read(self, t: int, **items: Any) -> Any:
         try:

@@ -125,7 +125,7 @@ class Fleet(Driver):
         self.old_scores = np.zeros((self.seeds, settings))  # at the last of those
         self.sharded = devices.is_sharded(job)  # the groups depend on it, so it cannot wait for them
 
-        history = History(row, (self.seeds, settings), plan.record_every or job.spacing)
+        history = History(row, (self.seeds, settings), plan.every(0, job.spacing))
         layout = list(self._layout())
         starts = [(packed, jax.tree.map(lambda x, rows=lanes[0]: x[rows], x0)) for packed, lanes in layout]
         if score is not None:  # a faulty one is found now, and not after the run
@@ -134,7 +134,7 @@ class Fleet(Driver):
         groups = []
         for (packed, lanes), (run, rows) in zip(layout, self._run_all(_start, starts), strict=True):
             history.write(rows, lanes)
-            groups.append(Group(packed, run, RUNNING in np.asarray(run.status), lanes))
+            groups.append(Group.of(packed, run, lanes))
         super().__init__(job, plan, groups, history)
         self.unchecked = False
 
@@ -183,8 +183,7 @@ class Fleet(Driver):
             index = np.ix_(seeds, self.place_of[settings])
             return jax.tree.map(lambda x: x[index], runs[self.family_of[settings[0]]])
 
-        parts = ((packed, part(*lanes), lanes) for packed, lanes in self._layout())
-        return [Group(packed, run, RUNNING in np.asarray(run.status), lanes) for packed, run, lanes in parts]
+        return [Group.of(packed, part(*lanes), lanes) for packed, lanes in self._layout()]
 
     def scores(self, groups: list[Group], runs: list[Run]) -> np.ndarray:
         """Each lane's score, and inf for one that diverged. Those that are not in `groups` keep their last one."""

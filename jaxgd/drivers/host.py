@@ -30,8 +30,12 @@ class Group(NamedTuple):
     running: bool  # whether any of them is
     lanes: tuple[np.ndarray, ...] = ()  # their indices in the history, along each leading axis
 
+    @classmethod
+    def of(cls, job: Packed, run: Run, lanes: tuple[np.ndarray, ...]) -> "Group":
+        return cls(job, run, RUNNING in np.asarray(run.status), lanes)
+
     def holding(self, run: Run) -> "Group":
-        return Group(self.job, run, RUNNING in np.asarray(run.status), self.lanes)
+        return self.of(self.job, run, self.lanes)
 
 
 class Driver:

@@ -65,12 +65,9 @@ def build() -> str:
     return _hash(repr([jax.__version__, optax.__version__, *(path.read_text("utf-8") for path in sources)]))
 
 
-def _objective(job: Job, x: Tree) -> Tree:
-    return job.bound.whole(x)
-
-
 def _optimizer(job: Job, x: Tree) -> Tree:
-    return job.solver().step(job.solver().init(x), *job.bound.reporting)
+    solver = job.solver()
+    return solver.step(solver.init(x), *job.bound.reporting)
 
 
 def _record(job: Job, x: Tree) -> Tree:
@@ -86,7 +83,7 @@ def code(jobs: list[Job], params: Tree, starts: Tree, score: Any) -> dict[str, s
 
     return {
         "x0": digest((starts, jobs[0].objective.view.arrays)),
-        "objective": text(_objective, jobs) + digest(jobs[0].objective.f),
+        "objective": text(Job.smooth_value, jobs) + digest(jobs[0].objective.f),
         "optimizer": text(_optimizer, jobs),
         "record": text(_record, jobs[:1]),
         "score": text(_record, [jobs[0].replace(record=score)]),

@@ -244,13 +244,12 @@ def _same(a: Any, b: Any) -> bool:
 
 def check_method(job: Job, params: Tree) -> Job:
     """Refuse an optimizer and proxes that do not go together, and settle what depends on the whole job."""
+    proxes = prox_of(job.objective, None, job.prox)
     if job.optimizer is not None:
-        as_transformation(job.optimizer)
+        rules = chained_rules(as_transformation(job.optimizer).update)
+        proxes += [prox for rule in rules if (prox := rule.own_prox()) is not None]
         if isinstance(rule_of(job.optimizer), Mirror):
             check_weights("x0", params)
-    proxes = prox_of(job.objective, job.optimizer, job.prox)
-    if job.optimizer is not None:
-        proxes += [prox for rule in chained_rules(job.optimizer.update) if (prox := rule.own_prox()) is not None]
     for other in proxes[1:]:
         if not _same(proxes[0], other):
             raise ValueError(
@@ -258,10 +257,6 @@ def check_method(job: Job, params: Tree) -> Job:
             )
     job = job.replace(spacing=job.source.steps_worth(job.solver(job.objective).check_every))
     return _with_integer_args(job, params) if int in map(type, jax.tree.leaves(job.objective.args)) else job
-
-
-def _value(job: Job, params: Tree) -> jax.Array:
-    return job.bound.whole(params)
 
 
 def _with_integer_args(job: Job, params: Tree) -> Job:
@@ -273,7 +268,7 @@ def _with_integer_args(job: Job, params: Tree) -> Job:
     floats = jax.tree.map(lambda x: float(x) if type(x) is int else x, job.objective.args)
     if all(abs(x) <= EXACT for x in jax.tree.leaves(job.objective.args) if type(x) is int):
         with contextlib.suppress(*NOT_TRACEABLE):
-            program(_value, pack(having(floats)), params)
+            program(Job.smooth_value, pack(having(floats)), params)
             return having(floats)
     return having(freeze(job.objective.args, (int,)))
 

@@ -50,6 +50,10 @@ class Job(Node):
         key = key_for(self.seed, "reporting") if self.objective.takes_key else None
         return self.objective.replace(reporting=(self.source.whole(self.seed), key))
 
+    def smooth_value(self, params: Tree) -> jax.Array:
+        """The objective, less its prox's penalty, as reports see it."""
+        return self.bound.whole(params)
+
     def solver(self, objective: Objective | None = None) -> Solver:
         random = self.source.random or self.objective.takes_key
         return make_solver(objective or self.bound, self.optimizer, self.the_prox(), random)
@@ -69,7 +73,7 @@ class Job(Node):
             value, grad = self.bound.value_and_grad(x, *self.bound.reporting)
             feasible, norm0 = value + penalty(prox, x), norm0 if earlier else jnp.nan_to_num(norm(grad), nan=jnp.inf)
         elif earlier is not None:  # the objective may hold other numbers now
-            feasible = self.bound.whole(x0) + penalty(prox, x0)
+            feasible = self.smooth_value(x0) + penalty(prox, x0)
         feasible = jnp.where(jnp.isfinite(feasible), feasible, -jnp.inf)
         watch = jnp.array(Watch(value0, norm0, feasible, jnp.inf, jnp.inf, 0), dtype)
         report = Report(x0, *(jnp.full((), jnp.inf, dtype) for _ in range(3)))

@@ -55,7 +55,7 @@ def pack(tree: Any) -> Packed:
             traced.append(leaf)
             others.append(None)
         else:
-            others.append((leaf if isinstance(leaf, Hashable) and _hashes(leaf) else Same(leaf), captured(leaf)))
+            others.append((leaf if _hashes(leaf) else Same(leaf), captured(leaf)))
     return Packed(traced, structure, tuple(others))
 
 
@@ -108,7 +108,7 @@ _programs: OrderedDict[Hashable, Program] = OrderedDict()
 
 
 def _kind(leaf: Any) -> Hashable:
-    """What a trace knows of a leaf. It is `jax.typeof`, at a tenth of the cost."""
+    """What a trace knows of a leaf. `jax.typeof` would do, but it is slow on Python and NumPy values."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.shape, leaf.dtype
     return getattr(leaf, "aval", None) or type(leaf).__name__
@@ -125,7 +125,3 @@ def program(f: Callable[..., Tree], job: Packed, *arrays: Tree) -> Program:
         if len(_programs) > CACHE_SIZE:
             _programs.popitem(last=False)
     return found
-
-
-def call(f: Callable[..., Tree], job: Packed, *arrays: Tree) -> Any:
-    return program(f, job, *arrays)(job, *arrays)

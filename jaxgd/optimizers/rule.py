@@ -42,17 +42,20 @@ class Rule(Node):
         return optax.GradientTransformationExtraArgs(Partial(type(self).init, self), Partial(type(self).update, self))
 
 
+def _bound_rule(update: Any) -> Rule | None:
+    bound = getattr(update, "args", ())
+    return bound[0] if bound and isinstance(bound[0], Rule) else None
+
+
 def rule_of(optimizer: optax.GradientTransformation) -> Rule | None:
     """The rule behind a bare jaxgd transformation; None for any other."""
-    bound = getattr(optimizer.update, "args", ())
-    return bound[0] if bound and isinstance(bound[0], Rule) else None
+    return _bound_rule(optimizer.update)
 
 
 def chained_rules(update: Any) -> list[Rule]:
     """The jaxgd rules that act on all the parameters in `update`: itself, or the links of an `optax.chain`."""
-    bound = getattr(update, "args", ())
-    if bound and isinstance(bound[0], Rule):
-        return [bound[0]]
+    if (rule := _bound_rule(update)) is not None:
+        return [rule]
     if not getattr(update, "__qualname__", "").startswith("chain."):
         return []
     held = (cell.cell_contents for cell in update.__closure__ or ())
