@@ -1,8 +1,10 @@
 """The runs whose first `STORED_STEPS` steps are kept as checkpoints, in `format_1` and `format_2`.
 
 Release 0.1.0 wrote the folders of format 1. It also wrote `format_1/expected.npz`, with what it returned for each run
-at the stored steps and at `FINAL_STEPS`.
+at the stored steps and at `FINAL_STEPS`. Release 0.2.0 wrote those of format 2, and `format_2/scored.npz`.
 """
+
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -69,4 +71,41 @@ BETWEEN_CHECKS = {
     "prox": lambda **more: minimize(loss, X0, jaxgd.nag(0.01, 0.9), prox=jaxgd.prox.l1(0.3), **SHORT, **more),
     "averaged": lambda **more: minimize(loss, X0, averaged_fista(), **SHORT, **more),
     "pruned": lambda **more: sweep(loss, X0, jaxgd.heavy_ball, RATES, prune=True, **SHORT, **more),
+}
+
+
+def validation_loss(params):
+    return loss(params, (X[::3], Y[::3] + 1))
+
+
+def held_out_loss(params, held_out):
+    return loss(params, held_out)
+
+
+def centred_loss(params, batch, *, model_state):
+    """Its state is a moving mean of the features, as BatchNorm's is."""
+    mean = 0.9 * model_state["mean"] + 0.1 * batch[0].mean(0)
+    state = {"mean": mean, "count": model_state["count"] + 1}
+    return loss(params, (batch[0] - mean, batch[1])), (state, {"bias": params["b"] - batch[1].mean()})
+
+
+def batches():
+    return ((X[i % 37 :][:4], Y[i % 37 :][:4]) for i in itertools.count())
+
+
+# Runs with a score. `format_2/scored.npz` has what release 0.2.0 returned for them, half-way and after `SCORED_STEPS`.
+SCORED_STEPS = 400
+WATCHED = BATCHES | {"score": validation_loss}
+STATEFUL = {"model_state": {"mean": np.zeros(3, np.float32), "count": 0}, "has_aux": True}
+LASSO = problems.least_squares(X, Y)
+SCORED = {
+    "score": lambda **more: minimize(loss, X0, optax.adam(0.01), **WATCHED | {"record_every": None}, **more),
+    "patience": lambda **more: minimize(loss, X0, jaxgd.gd(0.02), patience=20, **WATCHED, **more),
+    "model_state": lambda **more: minimize(centred_loss, X0, jaxgd.sgd(0.003, 0.9), **STATEFUL, **WATCHED, **more),
+    "iterator": lambda **more: minimize(loss, X0, jaxgd.gd(0.01), data=batches(), score=validation_loss, **more),
+    "pruned": lambda **more: sweep(centred_loss, X0, jaxgd.gd, RATES, prune=True, **STATEFUL, **WATCHED, **more),
+    "folds": lambda **more: sweep(
+        loss, X0, optax.adam, {"learning_rate": [0.003, 0.01]}, folds=3, score=held_out_loss, **BATCHES, **more
+    ),
+    "path": lambda **more: sweep(LASSO, grid={"l1": [0.01, 0.1, 1.0]}, folds=2, tol=1e-5, record_every=1, **more),
 }

@@ -11,7 +11,18 @@ import jaxgd
 from jaxgd import Status, minimize, sweep
 from jaxgd.drivers.host.runner import Runner
 from tests.drivers.common import squares
-from tests.drivers.released_runs import BATCHES, BETWEEN_CHECKS, FINAL_STEPS, RUNS, STORED_STEPS, X0, loss, noisy_loss
+from tests.drivers.released_runs import (
+    BATCHES,
+    BETWEEN_CHECKS,
+    FINAL_STEPS,
+    RUNS,
+    SCORED,
+    SCORED_STEPS,
+    STORED_STEPS,
+    X0,
+    loss,
+    noisy_loss,
+)
 
 STORED = Path(__file__).with_name("format_1")
 EXPECTED = dict(np.load(STORED / "expected.npz"))
@@ -105,3 +116,20 @@ def test_a_run_that_went_on_after_its_last_check_opens_at_its_last_step(name, tm
     if name == "pruned":
         resumed = BETWEEN_CHECKS[name](checkpoint=shutil.copytree(STORED / "between_pruned", tmp_path / "copy"))
         np.testing.assert_allclose(flat(resumed), wanted["pruned/params"], rtol=1e-5)
+
+
+RELEASED = dict(np.load(STORED.with_name("format_2") / "scored.npz"))
+
+
+def assert_as_released(result, key, **tolerance):
+    fields = {name: getattr(result, name) for name in ("steps", "status", "value", "score")} | {"params": flat(result)}
+    for name, values in (fields | {f"history/{name}": column for name, column in result.history.items()}).items():
+        np.testing.assert_allclose(values, RELEASED[f"{key}/{name}"], err_msg=name, **tolerance)
+
+
+@pytest.mark.parametrize("name", SCORED)
+def test_a_run_with_a_score_opens_whole_and_goes_on_as_it_was_released(name, tmp_path):
+    folder = shutil.copytree(STORED.with_name("format_2") / f"scored_{name}", tmp_path / "copy")
+    assert_as_released(jaxgd.load(folder), f"{name}/stored", rtol=0)
+    for _ in range(2):  # from the stored folder, and from the save that replaced it
+        assert_as_released(SCORED[name](steps=SCORED_STEPS, checkpoint=folder), f"{name}/final", rtol=1e-4, atol=1e-5)
