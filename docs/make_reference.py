@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from annotationlib import Format
 from pathlib import Path
 
 import jaxgd
@@ -13,7 +14,7 @@ INTRODUCTION = "# Reference\n\nEvery public name, with its docstring. `docs/make
 
 def signature(function):
     """Without annotations, and without `self`."""
-    parameters = inspect.signature(function).parameters.values()
+    parameters = inspect.signature(function, annotation_format=Format.FORWARDREF).parameters.values()
     plain = [parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"]
     return str(inspect.Signature(plain))
 

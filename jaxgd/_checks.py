@@ -17,7 +17,7 @@ def same_shapes(tree: Any, other: Any) -> bool:
     """Whether two pytrees of arrays have the same structure and shapes."""
     try:
         chex.assert_trees_all_equal_shapes(tree, other)
-    except (AssertionError, ValueError):
+    except AssertionError, ValueError:
         return False
     return True
 

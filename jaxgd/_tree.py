@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias, dataclass_transform
+from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import optax
 
-Tree: TypeAlias = Any  # a pytree of arrays
-Scalar: TypeAlias = Any  # a Python number, or an array or tracer with no axes
+type Tree = Any  # a pytree of arrays
+type Scalar = Any  # a Python number, or an array or tracer with no axes
 
 
 def static(**options: Any) -> Any:

@@ -54,7 +54,7 @@ class Options:
     def to_minimum(self) -> bool:
         return self.tol is not None or self.steps is None
 
-    def checked(self, objective: Any, is_scored: bool = False) -> "Options":
+    def checked(self, objective: Any, is_scored: bool = False) -> Options:
         """These options with their arrays on the device. `is_scored` says that lanes have a score without `score`."""
         if not callable(objective):
             raise TypeError(f"objective must be a function f(params) or a Problem; got {type(objective).__name__}")

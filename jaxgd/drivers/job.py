@@ -80,7 +80,7 @@ class Job(Node):
         return f(self, *trees)
 
     @property
-    def first(self) -> "Job":
+    def first(self) -> Job:
         """The first lane's job, which has the structure of them all."""
         return self
 

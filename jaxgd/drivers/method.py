@@ -162,7 +162,7 @@ def _same(one: Any, other: Any) -> bool:
 
     leaves, structure = jax.tree.flatten(one)
     other_leaves, other_structure = jax.tree.flatten(other)
-    return structure == other_structure and all(map(equal, leaves, other_leaves))
+    return structure == other_structure and all(map(equal, leaves, other_leaves, strict=False))
 
 
 class Traits(Node):

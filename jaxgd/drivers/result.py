@@ -76,7 +76,7 @@ class Result(Node):
         return plot.history(self.history, name, ax=ax)
 
     def _needs_batch_values(self) -> bool:
-        return self.batch_values is not None and np.max(self.steps) <= self.batch_steps[-1]
+        return self.batch_values is not None and int(np.max(self.steps)) <= self.batch_steps[-1]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this to a folder, for `jaxgd.load`. It replaces an earlier `save` there, and nothing else."""

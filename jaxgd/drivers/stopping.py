@@ -251,7 +251,7 @@ def has_arrived(solver: Any, state: Tree, watch: Watch, now: Report) -> jax.Arra
 
 def explain(status: Status, steps: int, report: Report, watch: Watch, goal: Goal, solver: Solver) -> str:
     """The warning for a run that missed its goal, with the likeliest cause first. It is called on the host."""
-    name = "gap" if np.isfinite(report.gap) else "grad_norm"
+    name = "gap" if np.isfinite(float(report.gap)) else "grad_norm"
     ending = "stalled" if status == Status.STALLED else "out of steps"
     target = "the default tol" if goal.tol is None else f"tol={goal.tol:g}"
     place = f"{ending} after {steps} steps at {name} {float(getattr(report, name)):.3g}, short of {target}"

@@ -1,7 +1,7 @@
 """How an update rule becomes an optax transformation whose hyperparameters are pytree leaves."""
 
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxgd import _checks
 from jaxgd._tree import Node, Scalar, Tree, is_none, wide
 from jaxgd.prox import ProxFn
 
-ScalarOrSchedule: TypeAlias = Scalar | optax.Schedule
+type ScalarOrSchedule = Scalar | optax.Schedule
 
 
 class Rule(Node):
@@ -35,7 +35,7 @@ class Rule(Node):
         """The prox that this rule applies."""
         return None
 
-    def with_prox(self, prox: Any) -> "Rule":
+    def with_prox(self, prox: Any) -> Rule:
         """This rule applying `prox`; a rule that cannot take one returns itself."""
         return self
 

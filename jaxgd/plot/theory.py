@@ -16,7 +16,7 @@ MARGIN = 0.15  # around the paths, as a share of their extent
 RESOLUTION = 150  # values of f along each side of a contour plot
 
 
-def _name_lines(ax: "Axes") -> None:
+def _name_lines(ax: Axes) -> None:
     """A legend of every line that was given a label, by this call or an earlier one."""
     lines = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]
     _legend(ax, lines, [str(line.get_label()) for line in lines])
@@ -28,8 +28,8 @@ def bound(
     bound: ArrayLike | Callable[[np.ndarray], ArrayLike],
     *,
     label: str = "run",
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Show whether a run kept its guarantee: its gap, solid, under the bound, dashed, on a log scale.
 
     The axis goes down as far as the runs do, wherever their bounds end.
@@ -72,7 +72,7 @@ def bound(
     return ax
 
 
-def _contour_lines(ax: "Axes", f: Callable[[jax.Array], jax.Array], points: np.ndarray, levels: int) -> None:
+def _contour_lines(ax: Axes, f: Callable[[jax.Array], jax.Array], points: np.ndarray, levels: int) -> None:
     """Draw the contour lines of f in a box around `points`."""
     margin = MARGIN * (np.ptp(points, axis=0).max() or 1)
     ticks = np.linspace(points.min(axis=0) - margin, points.max(axis=0) + margin, RESOLUTION)
@@ -89,8 +89,8 @@ def paths(
     paths: ArrayLike | Mapping[str, ArrayLike],
     *,
     levels: int = 12,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Show how methods move: their paths in the plane, over the contour lines of f.
 
     Args:
@@ -127,8 +127,8 @@ def stability_map(
     edge: ArrayLike | Callable[[np.ndarray], ArrayLike] | None = None,
     *,
     label: str = "final gap",
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Show which steps and momenta work: a sweep's gaps in colour, on a log scale, and the diverged runs in grey.
 
     Args:

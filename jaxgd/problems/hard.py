@@ -64,7 +64,7 @@ class Lessard(Solved):
     def keywords(self) -> tuple[str, ...]:
         return ("curvature", "width")
 
-    def with_keywords(self, **values: Any) -> "Lessard":
+    def with_keywords(self, **values: Any) -> Lessard:
         return lessard(**{"curvature": self.curvature, "width": self.width} | values)
 
     def smooth(self, params: jax.Array, batch: Tree = None) -> jax.Array:

@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any, ClassVar, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,7 @@ import numpy as np
 
 from jaxgd._tree import Node, Scalar, Tree, wide
 
-ProxFn: TypeAlias = Callable[[Tree, Scalar], Tree]
-Arguments = ParamSpec("Arguments")
-Output = TypeVar("Output")
+type ProxFn = Callable[[Tree, Scalar], Tree]
 
 
 class Prox(Node):
@@ -42,7 +40,7 @@ def check_prox(prox: Any) -> None:
         raise TypeError(f"prox must be a function prox(params, step), such as jaxgd.prox.l1(0.1); got {prox!r}")
 
 
-def standard_promotion(method: Callable[Arguments, Output]) -> Callable[Arguments, Output]:
+def standard_promotion[**Arguments, Output](method: Callable[Arguments, Output]) -> Callable[Arguments, Output]:
     """Let `method` broadcast and mix precisions where the caller has told JAX to refuse that.
 
     A prox or a rule does both on purpose, and casts its results back to the dtypes that it was given.

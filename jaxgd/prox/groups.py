@@ -70,7 +70,7 @@ class LabelledGroupLasso(Prox):
         """The g of every entry of `params`."""
         try:
             labels = spread(self.groups, params)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             wanted = jax.tree.map(np.shape, params)
             got = jax.tree.map(np.shape, self.groups)
             raise ValueError(f"groups must have a label for each weight, in the shape {wanted}; got {got}") from None

@@ -4,7 +4,7 @@ Here x is all the leaves as one vector. The constraints are made orthonormal onc
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ from jaxgd import _checks
 from jaxgd._tree import Scalar, Tree, static
 from jaxgd.prox.base import Prox, array_module, cast_like, is_leaf, lists_as_arrays, standard_promotion, widen
 
-Array: TypeAlias = Any  # NumPy's, in float64, where the values are known; else JAX's
-Layout: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # the path and the shape of each leaf
+type Array = Any  # NumPy's, in float64, where the values are known; else JAX's
+type Layout = tuple[tuple[str, tuple[int, ...]], ...]  # the path and the shape of each leaf
 
 
 def _layout(tree: Tree, skipped_axes: int = 0) -> Layout:

@@ -105,7 +105,7 @@ class Solver(Node):
         """One update."""
         raise NotImplementedError
 
-    def for_block(self, start: Scalar, count: int) -> tuple["Solver", Scalar]:
+    def for_block(self, start: Scalar, count: int) -> tuple[Solver, Scalar]:
         """This solver without its rare branches, and whether the `count` steps from `start` take none of them."""
         return self, True
 

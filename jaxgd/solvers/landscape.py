@@ -157,7 +157,7 @@ class Landscape:
         x = jax.eval_shape(ravel, self.like)
         try:
             traced = jax.make_jaxpr(products)(x, jax.ShapeDtypeStruct((2, x.size), x.dtype))
-        except (TypeError, ValueError, NotImplementedError):
+        except TypeError, ValueError, NotImplementedError:
             return False
         return not _has_custom_vjp_tangent(traced.jaxpr)
 

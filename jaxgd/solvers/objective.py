@@ -28,7 +28,7 @@ class View(Node):
                 return next(others)
             return leaf if leaf.dtype == dtype else leaf.astype(dtype)
 
-        return structure.unflatten(map(restored, leaves, self.dtypes))
+        return structure.unflatten(map(restored, leaves, self.dtypes, strict=False))
 
 
 class Outputs(NamedTuple):
@@ -69,14 +69,14 @@ class Objective(Node):
         """Whether this is a `Problem` to which the run adds no prox, so that what it knows of its minimiser holds."""
         return self.problem is not None and (prox is None or self.problem.prox is not None)
 
-    def with_settings(self, settings: dict[str, Any]) -> "Objective":
+    def with_settings(self, settings: dict[str, Any]) -> Objective:
         """The objective of the lane with these numbers."""
         if self.problem is None:
             return self.replace(settings=settings)
         keywords = pick(settings, self.problem.keywords)
         return self.replace(settings=settings, f=self.problem.with_keywords(**keywords) if keywords else self.f)
 
-    def for_batch(self) -> "Objective":
+    def for_batch(self) -> Objective:
         """The objective without its tables, for code that sees only one step's batch."""
         return self.replace(reporting=Batch(), training=Batch())
 

@@ -85,7 +85,7 @@ class SvrgSolver(Solver):
     def resume(self, state: SvrgState) -> SvrgState:
         return state._replace(anchor=self._anchor_at(state.anchor.params, state.anchor.step))
 
-    def for_block(self, start: Scalar, count: int) -> tuple["SvrgSolver", Scalar]:
+    def for_block(self, start: Scalar, count: int) -> tuple[SvrgSolver, Scalar]:
         return self.replace(refreshes=False), -start % self.period >= count
 
     def step(self, state: SvrgState, batch: Batch) -> tuple[SvrgState, Info]:

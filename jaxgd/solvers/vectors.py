@@ -18,7 +18,7 @@ def sums(*terms: jax.Array) -> tuple[jax.Array, ...]:
     if terms[0].size > JOINT_SUM:
         return tuple(map(jnp.sum, terms))
     zeros = (np.zeros((), terms[0].dtype),) * len(terms)
-    return tuple(jax.lax.reduce(terms, zeros, lambda a, b: tuple(map(jax.lax.add, a, b)), (0,)))
+    return tuple(jax.lax.reduce(terms, zeros, lambda a, b: tuple(map(jax.lax.add, a, b, strict=False)), (0,)))
 
 
 @sums.defjvp

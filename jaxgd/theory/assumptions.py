@@ -7,7 +7,7 @@ not finite.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from jaxgd._tree import Tree
 from jaxgd.theory import _constants
 from jaxgd.theory._landscape import Landscape, floats
 
-Function: TypeAlias = Callable[..., jax.Array]
+type Function = Callable[..., jax.Array]
 ROUNDING = 32  # the error allowed in a value of f, in machine epsilons of its scale
 
 

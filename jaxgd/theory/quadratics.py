@@ -9,7 +9,7 @@ where the gradient is taken gamma = beta velocities ahead for "nag", and gamma =
 """
 
 import math
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,13 +18,13 @@ from jaxgd import _checks
 from jaxgd.schedules import chebyshev_rate
 from jaxgd.theory import _constants
 
-Method: TypeAlias = Literal["gd", "heavy_ball", "nag"]
+type Method = Literal["gd", "heavy_ball", "nag"]
 
 
 def _momenta(method: Method, momentum: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """beta and gamma."""
-    if method not in get_args(Method):
-        raise ValueError(f"method must be one of {get_args(Method)}; got {method!r}")
+    if method not in get_args(Method.__value__):
+        raise ValueError(f"method must be one of {get_args(Method.__value__)}; got {method!r}")
     _checks.require("momentum", momentum, lambda x: (x >= 0) & (x < 1), "a number in [0, 1)")
     if method == "gd":
         _checks.require("momentum", momentum, lambda x: x == 0, "0 for 'gd'; 'heavy_ball' and 'nag' take one")

@@ -6,6 +6,7 @@ Before it reuses a program it traces those calls again, which is far cheaper tha
 """
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
@@ -69,7 +70,7 @@ class Signature:
 
     def __init__(self, f: Callable[..., Any], positional: int = 0) -> None:
         try:
-            parameters = list(inspect.signature(f).parameters.values())
+            parameters = list(inspect.signature(f, annotation_format=Format.FORWARDREF).parameters.values())
         except ValueError:  # a builtin
             parameters = []
         taken = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:positional]

@@ -162,3 +162,14 @@ def test_evaluations_are_counted_and_lbfgs_repeats_none():
 def test_a_result_goes_on_with_a_new_injected_step():
     first = minimize(lambda x: -x, 0.0, optax.inject_hyperparams(optax.sgd)(1.0), steps=2)
     assert minimize(lambda x: -x, first, optax.inject_hyperparams(optax.sgd)(0.25), steps=2).params == 2.5
+
+
+def test_annotations_are_never_evaluated():
+    def objective(x: OnlyForTypeCheckers, center: OnlyForTypeCheckers = 1.0):  # noqa: F821
+        return (x - center) ** 2
+
+    def factory(learning_rate: OnlyForTypeCheckers):  # noqa: F821
+        return gd(learning_rate)
+
+    assert minimize(objective, 0.0, gd(0.5), steps=1, score=objective).params == 1
+    assert jaxgd.sweep(objective, 0.0, factory, {"learning_rate": [0.5], "center": [3.0]}, steps=1).params == 3

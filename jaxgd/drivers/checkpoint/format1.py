@@ -145,7 +145,7 @@ def at_saved_step(lanes: Lanes, save: Save) -> Lanes:
 
     is_rule = save.about["facts"]["optimizer's hyperparameters"] != digest([])
     return lanes._replace(
-        params=list(map(latest, _shipped(lanes, is_rule), lanes.params)),
+        params=list(map(latest, _shipped(lanes, is_rule), lanes.params, strict=False)),
         step=latest(step, lanes.step),
         value=latest(np.nan, lanes.value),
         grad_norm=latest(np.nan, lanes.grad_norm),

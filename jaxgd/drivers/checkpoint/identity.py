@@ -117,7 +117,7 @@ def differences(stored: dict[str, list[Any]], now: dict[str, list[Any]]) -> list
     return [
         name
         for name, old in stored.items()
-        if len(old) != len(now[name]) or not all(map(functools.partial(same, name), old, now[name]))
+        if len(old) != len(now[name]) or not all(map(functools.partial(same, name), old, now[name], strict=False))
     ]
 
 

@@ -40,7 +40,7 @@ class Record:
         return children, (self._type_name, tuple(self._children))
 
     @classmethod
-    def tree_unflatten(cls, structure: Any, children: Any) -> "Record":
+    def tree_unflatten(cls, structure: Any, children: Any) -> Record:
         type_name, names = structure
         return cls(type_name, dict(zip(names, children, strict=True)))
 

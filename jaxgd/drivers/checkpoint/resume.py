@@ -164,7 +164,9 @@ def _started_again(runner: Runner, carries: list[Run]) -> list[Run]:
         first = Watch(*np.moveaxis(np.array(carry.watch), -1, 0))
         watch = Watch(*np.moveaxis(np.array(fresh.watch), -1, 0))
         watch = watch._replace(value0=first.value0, grad_norm0=first.grad_norm0, active_at=carry.last.step)
-        unproven = np.isin(carry.status, (Status.CONVERGED, Status.STALLED)) & np.isinf(carry.last.report.gap)
+        unproven = np.isin(carry.status, (Status.CONVERGED, Status.STALLED)) & np.isinf(
+            np.asarray(carry.last.report.gap)
+        )
         status = np.where(unproven & (runner.options.tol is None), RUNNING, carry.status).astype(np.int32)
         restarted.append(
             carry._replace(state=fresh.state, status=status, watch=np.stack(watch, -1).astype(carry.watch.dtype))

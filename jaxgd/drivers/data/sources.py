@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ ACCELERATOR_GATHER_BYTES = 2**25
 PASSES_FOR_A_REPORT = 10  # a row costs less in a report than in a batch, so this keeps reports under a tenth
 
 # feed(i, use) is use(data, rows) for the batch of step t + i. It is handed on, as its shape may depend on i.
-Feed: TypeAlias = Callable[[Scalar, Callable[[Tree, jax.Array | None], Tree]], Tree]
+type Feed = Callable[[Scalar, Callable[[Tree, jax.Array | None], Tree]], Tree]
 
 
 def key_for(seed: jax.Array, purpose: str, t: Scalar = 0) -> jax.Array:

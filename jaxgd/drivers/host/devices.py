@@ -4,22 +4,19 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxgd._tree import Tree
 
-T = TypeVar("T", bool, int)
-
 
 def workers() -> int:
     """How many programs can usefully run at once."""
     if jax.default_backend() != "cpu":
         return jax.local_device_count()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores, jax.local_device_count())
+    return max(os.process_cpu_count() or 1, jax.local_device_count())
 
 
 def is_sharded(tree: Tree) -> bool:
@@ -30,7 +27,7 @@ def is_sharded(tree: Tree) -> bool:
     return any(spread) or not jax.sharding.get_abstract_mesh().empty
 
 
-def agreed(value: T, shared: bool) -> T:
+def agreed[T: (bool, int)](value: T, shared: bool) -> T:
     """The first process's `value`, for a decision from the clock that all processes of a `shared` run must follow."""
     if not shared or jax.process_count() == 1:
         return value

@@ -37,7 +37,7 @@ class History:
     def _blank(self, rows: int) -> Row:
         return jax.tree.map(lambda x: np.full((*self.lanes, rows, *x.shape), blank(x.dtype), x.dtype), self.row)
 
-    def copy(self) -> "History":
+    def copy(self) -> History:
         other = History(self.row, self.lanes, self.every)
         other.table = jax.tree.map(np.copy, self.table)
         return other

@@ -38,7 +38,7 @@ class Group(NamedTuple):
     running: bool = True  # whether any of them is
     places: tuple[np.ndarray, ...] = ()  # their indices in the history, along each leading axis
 
-    def holding(self, run: Run) -> "Group":
+    def holding(self, run: Run) -> Group:
         return self._replace(run=run, running=RUNNING in np.array(run.status))
 
 

@@ -24,7 +24,7 @@ class Recipe(Node):
     names: frozenset[str] = static()  # of the numbers that the factory takes
 
     @classmethod
-    def of(cls, optimizer: Any, prox: Any, problem: Problem | None, names: frozenset[str]) -> "Recipe":
+    def of(cls, optimizer: Any, prox: Any, problem: Problem | None, names: frozenset[str]) -> Recipe:
         def hidden(x: Any) -> Any:
             return Opaque(x) if method.is_foreign(x) or isinstance(x, optax.MultiSteps) else method.plain(x)
 
@@ -89,7 +89,7 @@ class Lanes(Node):
         job = self.job.replace(objective=self.job.objective.with_settings(values))
         return job if self.recipe is None else job.replace(**self.recipe(values)._asdict())
 
-    def select(self, seeds: np.ndarray, settings: np.ndarray) -> "Lanes":
+    def select(self, seeds: np.ndarray, settings: np.ndarray) -> Lanes:
         mapped = {name: values[settings] for name, values in self.mapped.items()}
         return self.replace(job=self.job.replace(seed=self.job.seed[seeds]), mapped=mapped)
 

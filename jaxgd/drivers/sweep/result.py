@@ -161,7 +161,7 @@ class Sweep(Result):
         lines = [[*self.settings[0], "score", "spread", *metrics, "steps", "status"]]
         lines += [self._line(setting, metrics) for setting in order[:TABLE_ROWS]]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        table = ["  ".join(map(str.ljust, line, widths, strict=False)).rstrip() for line in lines]
         if len(order) > TABLE_ROWS:
             table.append(f"and {len(order) - TABLE_ROWS} more; to_dataframe() has them all")
         folds = f" x {self.folds} folds" if self.folds else ""

@@ -54,7 +54,7 @@ def sums(*terms: jax.Array, axis: int | None = None) -> list[jax.Array]:
         return [jnp.add(*sums(first * 0.25, first * 0.75, axis=axis))]
     zeros = [np.zeros((), x.dtype) for x in terms]
     axes = range(first.ndim) if axis is None else [axis % first.ndim]
-    return jax.lax.reduce(list(terms), zeros, lambda xs, ys: list(map(jax.lax.add, xs, ys)), tuple(axes))
+    return jax.lax.reduce(list(terms), zeros, lambda xs, ys: list(map(jax.lax.add, xs, ys, strict=False)), tuple(axes))
 
 
 @jax.custom_jvp

@@ -159,11 +159,11 @@ def _parsed(name: str, array: np.ndarray, given: Any) -> np.ndarray:
     """Objects or text as floats."""
     try:
         return array.astype(float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         for index, entry in np.ndenumerate(array.astype(object)):
             try:
                 float(entry)
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 raise TypeError(f"{name} must hold numbers; {_place(name, index, given)} is {entry!r}") from None
         raise
 

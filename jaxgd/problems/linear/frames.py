@@ -1,11 +1,11 @@
 """The labels of data frames: columns are matched by name, and rows must come in one order."""
 
 import itertools
-from typing import Any, TypeAlias
+from typing import Any
 
 from jaxgd.problems.linear.data import is_instance
 
-Names: TypeAlias = tuple[Any, ...] | None  # of the columns; None where X was no frame
+type Names = tuple[Any, ...] | None  # of the columns; None where X was no frame
 
 
 def column_names(X: Any) -> Names:

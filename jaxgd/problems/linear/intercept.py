@@ -28,7 +28,7 @@ def _accepts(prox: ProxFn, params: jax.ShapeDtypeStruct) -> bool:
     """Whether the arrays that `prox` holds fit parameters of this shape."""
     try:
         return jax.eval_shape(lambda x: prox(x, 1.0), params).shape == params.shape
-    except (TypeError, ValueError, IndexError):
+    except TypeError, ValueError, IndexError:
         return False
 
 

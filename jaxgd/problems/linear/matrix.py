@@ -1,7 +1,7 @@
 """The data matrix X, dense or sparse. Weights have shape (outputs, columns), and margins (outputs, rows)."""
 
 import math
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -86,7 +86,7 @@ class Sparse(Node):
     columns: jax.Array  # (pieces, length)
     owners: jax.Array  # (pieces,): the row of each piece, in order
     starts: jax.Array | None  # (rows + 1,): the first piece of each row; None in a batch
-    flipped: "Sparse | None"  # the transpose, where there is one: to gather is faster than to scatter
+    flipped: Sparse | None  # the transpose, where there is one: to gather is faster than to scatter
     shape: tuple[int, int] = static()
     longest: int = static()  # no row has more pieces
     sharded = False
@@ -167,4 +167,4 @@ def _add_up(size: int, index: jax.Array, terms: jax.Array) -> jax.Array:
     return zeros.at[index].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-Matrix: TypeAlias = Dense | Sparse
+type Matrix = Dense | Sparse

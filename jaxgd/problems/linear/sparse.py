@@ -52,7 +52,7 @@ def _rows_in_pieces(X: Any, flipped: Sparse | None) -> Sparse:
     length = LONG_PIECE if X.nnz >= LONG_PIECE * len(rows) else SHORT_PIECE
     pieces = np.maximum(-(-counts // length), rows == 0)  # even an empty matrix has a piece
     starts = np.concatenate([[0], np.cumsum(pieces)]).astype(np.int32)
-    spare = _rounded_up(int(starts[-1]), digits=5) - starts[-1]
+    spare = _rounded_up(int(starts[-1]), digits=5) - int(starts[-1])
     owners = np.pad(np.repeat(rows, pieces), (0, spare), "edge")
 
     # Runs of entries and runs of padding take turns.

@@ -21,10 +21,10 @@ class Move(NamedTuple):
     w: jax.Array
     z: jax.Array
 
-    def plus(self, t: Scalar, other: "Move") -> "Move":
+    def plus(self, t: Scalar, other: Move) -> Move:
         return Move(self.w + t * other.w, self.z + t * other.z)
 
-    def times(self, t: Scalar) -> "Move":
+    def times(self, t: Scalar) -> Move:
         return Move(t * self.w, t * self.z)
 
 
@@ -50,7 +50,7 @@ def plane_step(risk: Risk, at: Point, g: jax.Array, ridge: jax.Array, p: Move, q
     along_q = _curved(risk, at, q.z)
     of_loss = _over_rows(risk, p.z * along_p, p.z * along_q, q.z * along_q)
     gp, gq, *of_ridge = sums(g * p.w, g * q.w, ridge * p.w * p.w, ridge * p.w * q.w, ridge * q.w * q.w)
-    pp, pq, qq = map(jnp.add, of_loss, of_ridge)
+    pp, pq, qq = map(jnp.add, of_loss, of_ridge, strict=False)
     across = qq - pq * (pq / pp)
     b = jnp.where(across > INDEPENDENCE * qq, -(gq - gp * (pq / pp)) / across, 0)
     a = -(gp + b * pq) / pp
@@ -85,7 +85,7 @@ def line_search(risk: Risk, at: Point, g: jax.Array, ridge: jax.Array, move: Mov
         found = [linear + t * quadratic + more for t, more in zip(lengths, of_loss, strict=True)]
         if risk.l1 is None:
             return found
-        return list(map(jnp.add, found, sums(*(of_l1(t, -1) for t in lengths))))
+        return list(map(jnp.add, found, sums(*(of_l1(t, -1) for t in lengths)), strict=False))
 
     def trial(b: _Bracket) -> _Bracket:
         here, halfway = slopes(b.t, b.t / 2)
