@@ -6,6 +6,7 @@ loading of data are left out of the times.
 
 import functools
 import json
+import os
 import sys
 
 import jax
@@ -45,7 +46,7 @@ def with_jaxgd(train, validation, sizes, repeat):
 
 
 def with_optuna(train, validation, sizes, repeat):
-    """TPE and Hyperband. One program, with the seeds mapped and the settings traced, serves every trial."""
+    """TPE and Hyperband on all cores. One program, with the seeds mapped and the settings traced, serves all."""
     import optuna
 
     train, validation = jax.device_put((train, validation))
@@ -82,7 +83,7 @@ def with_optuna(train, validation, sizes, repeat):
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     pruner = optuna.pruners.HyperbandPruner(min_resource=1, max_resource=SEGMENTS)
     study = optuna.create_study(study_name="mlp", sampler=optuna.samplers.TPESampler(seed=repeat), pruner=pruner)
-    study.optimize(objective, n_trials=SETTINGS)
+    study.optimize(objective, n_trials=SETTINGS, n_jobs=os.process_cpu_count())
     return study.best_value
 
 
