@@ -8,9 +8,7 @@ import chex
 import jax
 import numpy as np
 
-
-def is_tracer(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
+from jaxgd._internals import is_tracer
 
 
 def same_shapes(tree: Any, other: Any) -> bool:

@@ -9,6 +9,7 @@ import optax
 from jax.tree_util import Partial
 
 from jaxgd import _checks
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Scalar
 
 __all__ = ["chebyshev", "inverse_sqrt", "inverse_time", "nesterov_momentum", "polynomial_weights", "silver"]
@@ -75,7 +76,7 @@ def check_curvature(L: Scalar, mu: Scalar) -> None:
     """Refuse anything but 0 < mu <= L."""
     _checks.positive("L", L)
     _checks.positive("mu", mu)
-    if not _checks.is_tracer(L):
+    if not is_tracer(L):
         _checks.require("mu", mu, lambda x: x <= float(L), f"at most L = {L}")
 
 

@@ -12,8 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
 
+from jaxgd import _internals
 from jaxgd._tree import Tree
 from jaxgd.tracing import convolutions, jaxprs
 from jaxgd.tracing.cache import Entry, current_cache, owners_of
@@ -26,13 +26,6 @@ QUICK = 1
 THOROUGH = 3
 
 _threads = ThreadPoolExecutor(thread_name_prefix="jaxgd-compile")
-
-
-def under_trace() -> bool:
-    """Whether the caller is inside `jit`, `vmap`, `grad` or any other transformation."""
-    here = core.get_opaque_trace_state()
-    with jax.core.eval_context():
-        return here != core.get_opaque_trace_state()
 
 
 @dataclasses.dataclass
@@ -134,9 +127,9 @@ class Compiler(contextlib.ExitStack):
 
         mesh = _mesh_of((job.arrays, arrays))
         with jax.sharding.use_abstract_mesh(mesh):
-            closed, shapes = jax.make_jaxpr(program, return_shape=True)(job.arrays, *arrays)
-        constants = [self.traces.on_device(constant) for constant in closed.consts]
-        traced = _Traced(f.__name__, closed.jaxpr, jax.tree.structure(shapes), mesh)
+            jaxpr, captured, shapes = _internals.stage(program, job.arrays, *arrays)
+        constants = [self.traces.on_device(constant) for constant in captured]
+        traced = _Traced(f.__name__, jaxpr, jax.tree.structure(shapes), mesh)
         entry = Entry(calls, constants, shapes, make(traced, constants, job.arrays, *arrays))
         if entry.reusable:
             self.cache.remember(kind, entry, owners_of(calls, job, keeps_jaxpr=make is _jitted))
@@ -163,13 +156,12 @@ def _description(traced: _Traced, *_: Tree) -> tuple[int, bool, float]:
 
 def _jitted(traced: _Traced, *_: Tree, donate: tuple[int, ...] = ()) -> Any:
     name, jaxpr, structure, mesh = traced
-    jaxpr = core.Jaxpr(jaxpr.constvars, jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info)
     if jax.default_backend() == "cpu":
         jaxpr = convolutions.with_fast_convolutions(jaxpr)
 
     def run(constants: list[Any], *inputs: Tree) -> Tree:
         with jax.sharding.use_abstract_mesh(mesh):
-            return structure.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(inputs)))
+            return structure.unflatten(_internals.evaluate(jaxpr, constants, *jax.tree.leaves(inputs)))
 
     run.__name__ = f"jaxgd_{name.lstrip('_')}"
     return jax.jit(run, donate_argnums=donate, keep_unused=not mesh.empty)  # the arguments bring the mesh's devices

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
-from jaxgd._checks import is_tracer
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Node, Scalar, Tree, static
 from jaxgd.optimizers import eval_params
 from jaxgd.optimizers.mirror import Mirror, MirrorState, check_weights

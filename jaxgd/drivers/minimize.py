@@ -8,13 +8,14 @@ from typing import Any
 import jax.numpy as jnp  # noqa: F401  (the examples use it)
 import optax
 
+from jaxgd._internals import under_trace
 from jaxgd._tree import Scalar, Tree
 from jaxgd.drivers import stopping
 from jaxgd.drivers.arguments import Options, Settings, resolve
 from jaxgd.drivers.checkpoint import format1, identity
 from jaxgd.drivers.checkpoint.digests import digest
 from jaxgd.drivers.checkpoint.resume import Checkpoint
-from jaxgd.drivers.compile import Compiler, under_trace
+from jaxgd.drivers.compile import Compiler
 from jaxgd.drivers.result import ConvergenceWarning, Result, divergence
 from jaxgd.drivers.rows import Row
 from jaxgd.drivers.single import Single

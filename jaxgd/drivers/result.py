@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxgd import plot
-from jaxgd._checks import is_tracer
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Node, Scalar, Tree, static
 from jaxgd.drivers.checkpoint import store
 from jaxgd.drivers.rows import Row

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._checks import is_tracer
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Scalar, Tree, load_keys, real_dtype
 from jaxgd.drivers import stopping
 from jaxgd.drivers.arguments import Options

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._checks import count, is_tracer
+from jaxgd._checks import count
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Tree, store_keys, wide
 from jaxgd.drivers.data.arrays import as_array, is_number_list, on_device
 from jaxgd.problems import Problem

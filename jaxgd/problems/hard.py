@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import _checks
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Scalar, Tree, norm, static
 from jaxgd.problems.base import Problem
 from jaxgd.schedules import chebyshev_rate, check_curvature
@@ -155,6 +156,6 @@ def worst_case(dim: int, L: Scalar = 1.0, mu: Scalar = 0.0) -> WorstCase:
     _checks.nonnegative("mu", mu)
     L = _number("L", L)
     mu = _number("mu", mu)
-    if not _checks.is_tracer(mu) and mu > 0:
+    if not is_tracer(mu) and mu > 0:
         check_curvature(L, mu)
     return WorstCase(_checks.count("dim", dim, least=1), L, mu)

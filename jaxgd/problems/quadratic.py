@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import _checks
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Tree, norm
 from jaxgd.problems.base import Problem
 from jaxgd.problems.linear.arithmetic import full_precision
@@ -69,7 +70,7 @@ def quadratic(A: Any, b: Any) -> Quadratic:
         raise ValueError(f"A must have shape (d, d) and b shape (d,); got {A.shape} and {b.shape}")
     dtype = jnp.result_type(jnp.result_type(A, b, float), jnp.float32)
     A = A / 2 + A.T / 2
-    if not _checks.is_tracer(A):
+    if not is_tracer(A):
         values = np.linalg.eigvalsh(np.asarray(A, float))
         if values[0] < -1e-5 * abs(values[-1]):
             raise ValueError(f"A must be positive semidefinite, or there is no minimum; got eigenvalue {values[0]:.3g}")

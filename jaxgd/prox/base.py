@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Node, Scalar, Tree, wide
 
 type ProxFn = Callable[[Tree, Scalar], Tree]
@@ -106,12 +107,12 @@ def lists_as_arrays(tree: Tree) -> Tree:
 
 
 def _is_traced_scalar(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer) and value.ndim == 0
+    return is_tracer(value) and value.ndim == 0
 
 
 def array_module(*trees: Tree) -> Any:
     """NumPy where every value is known, so that it can be checked and used in float64; else `jax.numpy`."""
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    is_traced = any(map(is_tracer, jax.tree.leaves(trees)))
     return jnp if is_traced else np
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxgd._internals import with_vmap_rule
 from jaxgd._tree import Scalar, Tree, where
 
 
@@ -19,17 +20,15 @@ def rarely(condition: Scalar, update: Callable[[Tree], Tree], value: Tree) -> Tr
     XLA lifts what does not depend on `value` out of the loop of `when`, and so runs it every time. Out of a branch it
     lifts nothing.
     """
-    return jax.lax.cond(_in_any_lane(condition), lambda old: where(condition, update(old), old), lambda old: old, value)
+    return jax.lax.cond(in_any_lane(condition), lambda old: where(condition, update(old), old), lambda old: old, value)
 
 
-@jax.custom_batching.custom_vmap
-def _in_any_lane(condition: jax.Array) -> jax.Array:
-    return condition
+def _any_over_lanes(size: int, are_mapped: list[bool], condition: jax.Array) -> tuple[jax.Array, bool]:
+    return in_any_lane(jnp.any(condition)), False
 
 
-@_in_any_lane.def_vmap
-def _over_lanes(size: int, batched: list[bool], condition: jax.Array) -> tuple[jax.Array, bool]:
-    return _in_any_lane(jnp.any(condition)), False
+# A condition as it is; under `vmap`, whether it holds in any lane. So a branch or a loop on it stays one for them all.
+in_any_lane = with_vmap_rule(lambda condition: condition, _any_over_lanes)
 
 
 def each(f: Callable[..., Tree], *trees: Tree) -> Tree:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd import _internals
 from jaxgd._tree import Tree
 from jaxgd.prox import ProxFn, penalty
 from jaxgd.solvers.landscape import Landscape, on_mesh_of, ravel, unravel
@@ -54,9 +55,9 @@ def _compile(objective: Objective, prox: ProxFn | None, params: Tree, start: np.
         value, grad = objective.value_and_grad(tree)
         return ravel(tree), value + penalty(prox, tree), ravel(grad)
 
-    closed = jax.make_jaxpr(at)(start)
-    compiled = jax.jit(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))
-    data = [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
+    jaxpr, captured, _ = _internals.stage(at, start)
+    compiled = jax.jit(functools.partial(_internals.evaluate, jaxpr))
+    data = [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in captured]
 
     def evaluate(x: np.ndarray) -> tuple[np.ndarray, float, np.ndarray]:
         feasible, value, grad = jax.device_get(compiled(data, x.astype(start.dtype)))

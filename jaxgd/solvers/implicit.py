@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
+from jaxgd import _internals
 from jaxgd._tree import Scalar, Tree, norm, precision
 from jaxgd.prox import ProxFn, penalty
 from jaxgd.solvers.objective import Objective
@@ -33,9 +34,9 @@ def differentiable(
         z = flat - eta * g
         return g, g if prox is None else g + (z - _ravel(prox(unflatten(z), eta))[0]) / eta
 
-    closed = jax.make_jaxpr(equation)(flat, jnp.ones((), flat.dtype))  # its constants are all that x depends on
+    jaxpr, theta, _ = _internals.stage(equation, flat, jnp.ones((), flat.dtype))  # theta is all that x depends on
     symmetric = prox is None and own is None
-    root = unflatten(_root(partial(jax.core.eval_jaxpr, closed.jaxpr), symmetric, flat, list(closed.consts)))
+    root = unflatten(_root(partial(_internals.evaluate, jaxpr), symmetric, flat, theta))
     at_root = (objective.whole(root) + penalty(prox, root)).astype(value.dtype)
     return with_derivative((x, value), (root, at_root), jnp.where(solved, 1.0, jnp.nan))
 

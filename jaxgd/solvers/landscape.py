@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 from jax.sharding import PartitionSpec
 
-from jaxgd._checks import is_tracer
+from jaxgd import _internals
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Tree, precision, real_dtype
 from jaxgd.prox import Box, ElasticNet, ProxFn
 from jaxgd.solvers.objective import Objective
@@ -159,10 +159,4 @@ class Landscape:
             traced = jax.make_jaxpr(products)(x, jax.ShapeDtypeStruct((2, x.size), x.dtype))
         except TypeError, ValueError, NotImplementedError:
             return False
-        return not _has_custom_vjp_tangent(traced.jaxpr)
-
-
-def _has_custom_vjp_tangent(jaxpr: core.Jaxpr) -> bool:
-    """JAX traces a tangent through a `custom_vjp`, and refuses it only when it compiles."""
-    here = any(equation.primitive.name == "custom_lin" for equation in jaxpr.eqns)
-    return here or any(map(_has_custom_vjp_tangent, core.subjaxprs(jaxpr)))
+        return not _internals.has_tangent_of_custom_vjp(traced)

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from jaxgd import _checks
+from jaxgd._internals import is_tracer
 from jaxgd.schedules import check_curvature
 
 
 def number(name: str, value: Any) -> float:
-    if _checks.is_tracer(value) or np.ndim(value):
+    if is_tracer(value) or np.ndim(value):
         raise TypeError(f"{name} must be one number, known outside jit and vmap; got {value!r}")
     _checks.require(name, value, np.isfinite, "a finite number")
     return float(value)

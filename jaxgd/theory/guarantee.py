@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from jaxgd import _checks
+from jaxgd._internals import is_tracer
 from jaxgd.theory import _constants
 
 
@@ -35,7 +36,7 @@ class Guarantee:
 
         That includes the step -1 of a history's rows that a run did not reach.
         """
-        if _checks.is_tracer(t):
+        if is_tracer(t):
             raise TypeError("t must be known outside jit and vmap; bound takes an array of step counts")
         _checks.require("t", np.asarray(t), lambda t: t == np.floor(t), "a whole number of steps")
         t = np.asarray(t, float)

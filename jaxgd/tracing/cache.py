@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jaxgd._checks import is_tracer
+from jaxgd._internals import is_tracer, outside_traces
 from jaxgd._tree import Node, Tree, static
 from jaxgd.tracing.calls import Call, Packed, Trace, Traces, kinds
 
@@ -120,5 +120,5 @@ def current_cache() -> Cache:
 
     JAX traces a jitted function once for each combination of its settings, and again after `jax.clear_caches`.
     """
-    with jax.core.eval_context():
+    with outside_traces():
         return _new_cache.eval_shape().cache

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import core
 
-from jaxgd._checks import is_tracer
+from jaxgd import _internals
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Tree
 from jaxgd.tracing import jaxprs
 from jaxgd.tracing.functions import Opaque, caller, reveal
@@ -33,7 +33,7 @@ class Packed:
 
 def kinds(leaves: list[Any]) -> Hashable:
     """What a compiled program depends on in its arguments: their shapes, dtypes and places."""
-    default_device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    default_device = _internals.setting("default_device")
 
     def kind(leaf: Any) -> Any:
         if isinstance(leaf, Opaque) or type(leaf) is float:
@@ -81,9 +81,8 @@ class Traces:
 
     def __init__(self, order: int) -> None:
         """`order` is the highest derivative that the programs take of the user's functions."""
-        config: Any = jax.config
         self.order = order
-        self.users_promotion = config.jax_numpy_rank_promotion, config.jax_numpy_dtype_promotion
+        self.users_promotion = _internals.setting("numpy_rank_promotion"), _internals.setting("numpy_dtype_promotion")
         self.traces: dict[Hashable, Trace] = {}
         self.copies: dict[str, tuple[Any, jax.Array]] = {}
 
@@ -107,13 +106,13 @@ class Traces:
         types = [leaf for leaf in leaves if not isinstance(leaf, Opaque)]
         with _calls_made_by(None), jax.sharding.use_abstract_mesh(call.mesh):
             with promotion(*self.users_promotion):
-                closed, shapes = jax.make_jaxpr(flat, return_shape=True)(*types)
+                jaxpr, constants, shapes = _internals.stage(flat, *types)
             try:
-                fingerprint = jaxprs.fingerprint(closed.jaxpr, self.order)
+                fingerprint = jaxprs.fingerprint(jaxpr, self.order)
             except jaxprs.UnknownComputationError:
                 fingerprint = None
-        captured = [self.on_device(constant) for constant in closed.consts]
-        self.traces[this_call] = Trace(closed.jaxpr, captured, jax.tree.structure(shapes), fingerprint)
+        captured = [self.on_device(constant) for constant in constants]
+        self.traces[this_call] = Trace(jaxpr, captured, jax.tree.structure(shapes), fingerprint)
         return self.traces[this_call]
 
     def on_device(self, constant: Any) -> Any:
@@ -122,15 +121,14 @@ class Traces:
             return constant
         memory = str(np.asarray(constant).__array_interface__)
         if memory not in self.copies:
-            with jax.core.eval_context():
+            with _internals.outside_traces():
                 self.copies[memory] = constant, jax.device_put(constant)
         return self.copies[memory][1]
 
     @contextlib.contextmanager
     def noting(self, job: Packed, noted: dict[Call, Trace]) -> Iterator[None]:
         """While a program of `job` is traced, make its calls to the user's code from their traces, and note each."""
-        with core.take_current_trace() as current:
-            program = current
+        in_the_program = _internals.this_trace()
 
         def make_call(f: Callable[..., Tree], args: Tree) -> Tree:
             leaves, structure = jax.tree.flatten(args)
@@ -140,10 +138,10 @@ class Traces:
             if trace.fingerprint is None:  # a derivative rule may close over values that exist only in a real call
                 with _calls_made_by(None):
                     return f(*reveal(args))
-            with core.set_current_trace(program):  # or a `jax.jit` around this call would compile the arrays in
+            with in_the_program():  # or a `jax.jit` around this call would compile the arrays in
                 captured = [x if isinstance(x, jax.Ref) else jax.device_put(x) for x in trace.captured]
             arrays = [leaf for leaf in leaves if not isinstance(leaf, Opaque)]
-            return trace.structure.unflatten(jax.core.eval_jaxpr(trace.jaxpr, captured, *arrays))
+            return trace.structure.unflatten(_internals.evaluate(trace.jaxpr, captured, *arrays))
 
         with _calls_made_by(make_call):
             yield

@@ -5,21 +5,16 @@ import hashlib
 import math
 import weakref
 from collections.abc import Hashable, Iterator
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+
+from jaxgd import _internals
+from jaxgd._internals import equations
 
 SMALL_BYTES = 2**12  # a constant up to this size is part of the code, and not data
-
-# The parameters in which a primitive keeps a derivative rule as a Python function, which JAX traces only on demand.
-RULES = {
-    "custom_jvp_call": {"jvp_jaxpr_fun"},
-    "custom_vjp_call": {"fwd_jaxpr_thunk", "bwd", "out_trees"},
-}
 
 
 class UnknownComputationError(Exception):
@@ -64,38 +59,35 @@ class _Reader:
         numbers = {var: number for number, var in enumerate(variables)}
 
         def operands(atoms: list[Any]) -> Hashable:
-            return tuple((x.aval, self.array(x.val)) if isinstance(x, core.Literal) else numbers[x] for x in atoms)
+            return tuple((x.aval, self.array(x.val)) if _internals.is_literal(x) else numbers[x] for x in atoms)
 
         equations = tuple((self.operation(equation), operands(equation.invars)) for equation in jaxpr.eqns)
         return tuple(var.aval for var in inputs), equations, operands(jaxpr.outvars)
 
     def operation(self, equation: Any) -> Hashable:
-        rules = RULES.get(equation.primitive.name, set())
-        params = {name: value for name, value in equation.params.items() if name != "name" and name not in rules}
-        derivative = None
-        if rules:
-            self.has_rules = True
-            derivative = self.derivative(equation) if self.order else None
-        return equation.primitive, self.value(params), derivative, repr(equation.ctx.xla_metadata)
+        has_rule = _internals.has_rule(equation)
+        self.has_rules |= has_rule
+        derivative = self.derivative(equation) if has_rule and self.order else None
+        return equation.primitive, self.value(_internals.parameters(equation)), derivative
 
     def derivative(self, equation: Any) -> Hashable:
         try:
-            rule = _jvp_rule(equation) if "jvp_jaxpr_fun" in equation.params else _pullback(equation)
+            rule = _internals.rule(equation)
         except Exception as error:  # a rule is the user's code, and may raise anything
             raise UnknownComputationError from error
-        return self.nested(rule, self.order - 1)
+        return self.nested(rule.jaxpr, rule.captured, self.order - 1)
 
-    def nested(self, jaxpr: Any, order: int) -> Hashable:
-        inner = fingerprint(getattr(jaxpr, "jaxpr", jaxpr), order)
+    def nested(self, jaxpr: Any, constants: list[Any], order: int) -> Hashable:
+        inner = fingerprint(jaxpr, order)
         self.holds_data |= inner.holds_data
         self.has_rules |= inner.has_rules
-        return inner.key, tuple(map(self.array, getattr(jaxpr, "consts", ())))
+        return inner.key, tuple(map(self.array, constants))
 
     def array(self, x: Any) -> Hashable:
-        if isinstance(x, jax.core.Tracer):
+        if _internals.is_tracer(x):
             raise UnknownComputationError
         if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-            with jax.core.eval_context():
+            with _internals.outside_traces():
                 return x.dtype, self.array(jax.random.key_data(x))
         x = np.asarray(x)
         if x.nbytes <= SMALL_BYTES:
@@ -106,8 +98,8 @@ class _Reader:
     def value(self, value: Any) -> Hashable:
         if value is None or type(value) in (int, str):
             return value
-        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-            return self.nested(value, self.order)
+        if _internals.is_jaxpr(value):
+            return self.nested(value, value.consts, self.order)
         if isinstance(value, tuple | list):
             return tuple(map(self.value, value))
         if isinstance(value, dict):
@@ -121,57 +113,18 @@ class _Reader:
         return type(value), value
 
 
-def _jvp_rule(equation: Any) -> Any:
-    """The jaxpr of a `custom_jvp` rule, where no input is known to be constant."""
-    inputs = len(equation.invars) - equation.params["num_consts"]
-    jaxpr, constants, _ = equation.params["jvp_jaxpr_fun"].call_wrapped(*[False] * inputs)
-    return SimpleNamespace(jaxpr=jaxpr, consts=constants)
-
-
-def _pullback(equation: Any) -> Any:
-    """The jaxpr of one equation's vector-Jacobian product, which is where its `custom_vjp` rule shows."""
-    operands = [atom.aval for atom in equation.invars]
-    moving = [
-        place
-        for place, atom in enumerate(equation.invars)
-        if place >= equation.params["num_consts"] and not isinstance(atom, core.Literal) and _is_inexact(atom.aval)
-    ]
-
-    def pull_back(operands: list[Any], cotangents: list[Any]) -> Any:
-        def apply(moved: dict[int, Any]) -> list[Any]:
-            arguments = [moved.get(place, operand) for place, operand in enumerate(operands)]
-            outputs = equation.primitive.bind(*arguments, **equation.primitive.get_bind_params(equation.params))
-            return [output for output in outputs if _is_inexact(output)]
-
-        outputs, vjp = jax.vjp(apply, {place: operands[place] for place in moving})
-        return outputs, vjp(cotangents)
-
-    return jax.make_jaxpr(pull_back)(operands, [var.aval for var in equation.outvars if _is_inexact(var.aval)])
-
-
-def _is_inexact(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.inexact)
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every equation, those inside loops, branches and calls too."""
-    yield from jaxpr.eqns
-    for inner in core.subjaxprs(jaxpr):
-        yield from equations(inner)
-
-
 def nested_constants(jaxpr: Any) -> Iterator[Any]:
     """The arrays that the jitted functions inside a computation have captured."""
     for equation in equations(jaxpr):
-        for param in equation.params.values():
-            yield from getattr(param, "consts", ())
+        for inner in _internals.inner_jaxprs(equation):
+            yield from inner.consts
 
 
 def footprint(jaxpr: Any) -> int:
     """The bytes of all the arrays that a computation makes. XLA fuses many of them away, so this errs high."""
     total = 0
     for equation in equations(jaxpr):
-        if not any(core.jaxprs_in_params(equation.params)):  # or the outputs were counted inside
+        if not _internals.inner_jaxprs(equation):  # or the outputs were counted inside
             for var in equation.outvars:
                 with contextlib.suppress(AttributeError):  # a token has no size
                     total += math.prod(var.aval.shape) * var.aval.dtype.itemsize

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
+from jaxgd import _internals
 from jaxgd._tree import Scalar, Tree, dot, like, load_keys, real_dtype, store_keys, where
 from jaxgd.drivers.arguments import Options
 from jaxgd.drivers.checkpoint.digests import digest
@@ -53,11 +54,10 @@ def facts(objective: Any, options: Options) -> dict[str, str]:
     if isinstance(objective, Problem):
         data = objective.rows, getattr(getattr(objective, "X", None), "values", None)  # sparse rows hold no entries
     batch_size = sorted(options.batch_size.items()) if isinstance(options.batch_size, dict) else options.batch_size
-    config: Any = jax.config
     inputs = {
-        "setting of jax_enable_x64": bool(config.jax_enable_x64),
-        "setting of jax_default_prng_impl": str(config.jax_default_prng_impl),
-        "setting of jax_threefry_partitionable": bool(config.jax_threefry_partitionable),
+        "setting of jax_enable_x64": bool(_internals.setting("enable_x64")),
+        "setting of jax_default_prng_impl": str(_internals.setting("default_prng_impl")),
+        "setting of jax_threefry_partitionable": bool(_internals.setting("threefry_partitionable")),
         "data": data,
         "report_on": options.report_on,
         "args": options.args,

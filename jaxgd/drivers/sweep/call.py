@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgd._internals import under_trace
 from jaxgd._tree import Scalar, Tree
 from jaxgd.drivers.arguments import Options
 from jaxgd.drivers.checkpoint import format1, identity
 from jaxgd.drivers.checkpoint.digests import digest
 from jaxgd.drivers.checkpoint.resume import Checkpoint
-from jaxgd.drivers.compile import Compiler, under_trace
+from jaxgd.drivers.compile import Compiler
 from jaxgd.drivers.result import Result
 from jaxgd.drivers.sweep import pruning
 from jaxgd.drivers.sweep.families import Family, Planner

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxgd import _internals
 from jaxgd.drivers.data.arrays import size_in_bytes
 from jaxgd.drivers.sweep.families import Family
 
@@ -63,7 +64,7 @@ def shape_of(family: Family, workers: int, surviving: float) -> Shape:
     width = _even_part(settings, most)
     # Seeds share nothing, and together they make the products batched ones. Only threefry keys can be mapped: another
     # generator draws a whole batch from the first key.
-    is_threefry = str(jax.config.jax_default_prng_impl) == "threefry2x32"  # type: ignore[attr-defined]
+    is_threefry = str(_internals.setting("default_prng_impl")) == "threefry2x32"
     seeds_apart = (on_cpu and width >= CPU_LANES[0]) or not is_threefry
     height = 1 if seeds_apart else _even_part(seeds, max(most // width, 1))
     return Shape(height, width, _turn(width, family) if on_cpu else None)

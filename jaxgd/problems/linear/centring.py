@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._checks import is_tracer
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Node
 from jaxgd.problems.linear import data, sparse
 from jaxgd.problems.linear.arithmetic import exact_products, exact_sum

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._checks import is_tracer
+from jaxgd._internals import is_tracer
 from jaxgd.problems.linear import sparse
 from jaxgd.problems.linear.arithmetic import everywhere
 from jaxgd.problems.linear.host import aligned, copy_and_underflow, on_host

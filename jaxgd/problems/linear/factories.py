@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import _checks
-from jaxgd._checks import is_tracer
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Scalar
 from jaxgd.problems.linear import centring, conditioning, data, frames, labels, losses
 from jaxgd.problems.linear.classifiers import LogisticRegression, SupportVectorMachine

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._checks import is_tracer
+from jaxgd._internals import is_tracer
 from jaxgd.problems.linear.arithmetic import pick
 
 ALIGNMENT = 64  # bytes, as XLA wants on a CPU

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._checks import is_tracer
+from jaxgd._internals import is_tracer
 from jaxgd.problems.linear import data
 from jaxgd.problems.linear.host import on_host
 from jaxgd.problems.linear.matrix import Matrix

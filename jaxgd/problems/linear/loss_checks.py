@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxgd._checks import is_tracer
+from jaxgd._internals import is_tracer
 from jaxgd.problems.linear.arithmetic import epsilon
 from jaxgd.problems.linear.host import on_host
 from jaxgd.problems.linear.losses import Loss

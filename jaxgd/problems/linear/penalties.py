@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd import _checks
-from jaxgd._checks import is_tracer
+from jaxgd._internals import is_tracer
 from jaxgd._tree import Scalar
 from jaxgd.problems.linear import frames
 from jaxgd.problems.linear.data import USE_X64, numbers
