@@ -31,14 +31,12 @@ def comparison():
     def loop(rate):
         carry = jax.device_put(params, may_alias=False), optax.sgd(rate).init(params)
         for index in indices:
-            carry = step(*carry, rate, data, index)
+            carry, _ = step(*carry, rate, data, index)
         return loss(carry[0], data)
 
     def scanned(rate, params, data):
         key = jax.random.key(0)
-        return loss(
-            models.optax_minibatches(optax.sgd(rate), models.cnn_loss, params, data, key, FEW_STEPS, BATCH), data
-        )
+        return models.trained_loss(optax.sgd(rate), models.cnn_loss, params, data, key, FEW_STEPS, BATCH)
 
     run = {
         "ours": lambda: jaxgd.minimize(models.cnn_loss, params, optax.sgd(0.01), **options).value,

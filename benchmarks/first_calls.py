@@ -27,7 +27,7 @@ def network():
 
     def by_hand(rate, params, data):
         tx, key = optax.adam(rate), jax.random.key(0)
-        return models.mlp_loss(models.optax_minibatches(tx, models.mlp_loss, params, data, key, STEPS, BATCH), data)
+        return models.trained_loss(tx, models.mlp_loss, params, data, key, STEPS, BATCH)
 
     return params, data, by_hand, {"data": data, "batch_size": BATCH, "steps": STEPS}
 
@@ -36,7 +36,7 @@ def run():
     params, data, by_hand, options = network()
     return {
         "ours": lambda: jaxgd.minimize(models.mlp_loss, params, optax.adam(1e-3), **options).value,
-        "theirs": lambda: jax.jit(by_hand)(1e-3, params, data),
+        "theirs": lambda: jax.jit(by_hand)(1e-3, params, data)[0],
     }
 
 
@@ -46,7 +46,7 @@ def sweep():
         "ours": lambda: jaxgd.sweep(models.mlp_loss, params, optax.adam, {"learning_rate": RATES}, **options).value[
             0, 0
         ],
-        "theirs": lambda: np.asarray(jax.jit(jax.vmap(by_hand, (0, None, None)))(RATES, params, data))[0],
+        "theirs": lambda: np.asarray(jax.jit(jax.vmap(by_hand, (0, None, None)))(RATES, params, data)[0])[0],
     }
 
 

@@ -36,18 +36,27 @@ def mlp_loss(layers, batch):
 
 
 def optax_step(tx, loss, params, state, batch):
-    updates, state = tx.update(jax.grad(loss)(params, batch), state, params)
-    return optax.apply_updates(params, updates), state
+    """The next parameters and state, and the loss to log."""
+    value, grad = jax.value_and_grad(loss)(params, batch)
+    updates, state = tx.update(grad, state, params)
+    return (optax.apply_updates(params, updates), state), value
 
 
 def optax_minibatches(tx, loss, params, data, key, steps, batch_size):
-    """Minibatch training in its fastest form: a scan over row indices that are drawn beforehand."""
+    """Minibatch training in its fastest form: a scan over row indices that are drawn beforehand. It logs its loss."""
 
     def step(carry, index):
-        return optax_step(tx, loss, *carry, jax.tree.map(lambda x: x[index], data)), None
+        return optax_step(tx, loss, *carry, jax.tree.map(lambda x: x[index], data))
 
     indices = jax.random.randint(key, (steps, batch_size), 0, len(data[0]))
-    return jax.lax.scan(step, (params, tx.init(params)), indices)[0][0]
+    (params, _), losses = jax.lax.scan(step, (params, tx.init(params)), indices)
+    return params, losses
+
+
+def trained_loss(tx, loss, params, data, key, steps, batch_size):
+    """The loss on all the rows after such a run, and the losses that it logged."""
+    params, losses = optax_minibatches(tx, loss, params, data, key, steps, batch_size)
+    return loss(params, data), losses
 
 
 def digits():
@@ -80,3 +89,36 @@ def images(n):
     labels = rng.integers(10, size=n, dtype=np.int32)
     patterns = rng.standard_normal((10, 28, 28, 1), np.float32)
     return jnp.asarray(patterns[labels] + rng.standard_normal((n, 28, 28, 1), np.float32)), jnp.asarray(labels)
+
+
+def transformer_init(key, width=64, depth=2, vocabulary=64, length=32):
+    keys = iter(jax.random.split(key, 3 + 4 * depth))
+
+    def matrix(rows, columns):
+        return jax.random.normal(next(keys), (rows, columns)) / np.sqrt(rows)
+
+    shapes = {"attend": (1, 3), "merge": (1, 1), "up": (1, 4), "down": (4, 1)}
+    return {
+        "tokens": matrix(vocabulary, width),
+        "positions": matrix(length, width),
+        "layers": [{name: matrix(a * width, b * width) for name, (a, b) in shapes.items()} for _ in range(depth)],
+        "output": matrix(width, vocabulary),
+    }
+
+
+def transformer_loss(params, tokens):
+    """A causal transformer with four heads, which predicts each next token."""
+    h = params["tokens"][tokens[:, :-1]] + params["positions"]
+    for layer in params["layers"]:
+        q, k, v = jnp.split((jax.nn.standardize(h) @ layer["attend"]).reshape(*h.shape[:2], 12, -1), 3, axis=2)
+        h += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(h.shape) @ layer["merge"]
+        h += jax.nn.gelu(jax.nn.standardize(h) @ layer["up"]) @ layer["down"]
+    logits = jax.nn.standardize(h) @ params["output"]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def sequences(n, vocabulary=64, length=32, seed=0):
+    """Random walks over the vocabulary."""
+    rng = np.random.default_rng(seed)
+    moves = rng.integers(4, size=(n, length + 1))
+    return jnp.asarray((rng.integers(vocabulary, size=(n, 1)) + moves.cumsum(1)) % vocabulary, jnp.int32)

@@ -35,7 +35,7 @@ def single_sample(n, d, passes):
                 jaxgd.minimize(models.logistic_loss, jnp.zeros(d), jaxgd.sgd(rate), data=data, **options).params
             ),
             "sklearn": lambda: peer.fit(*host).coef_[0],
-            "optax": lambda: scan(jnp.zeros(d), data, jax.random.key(0)),
+            "optax": lambda: scan(jnp.zeros(d), data, jax.random.key(0))[0],
         },
         rounds=3,
     )

@@ -17,7 +17,7 @@ RATES, SEEDS, BATCH = jnp.logspace(-3.5, -1, 32), 4, 32
 def contestants(loss, init, data, steps):
     def lane(rate, seed, data):
         key = jax.random.key(seed)
-        return loss(models.optax_minibatches(optax.sgd(rate, 0.9), loss, init(key), data, key, steps, BATCH), data)
+        return models.trained_loss(optax.sgd(rate, 0.9), loss, init(key), data, key, steps, BATCH)
 
     flat = jax.jit(jax.vmap(lane, (0, 0, None)))
     nested = jax.jit(jax.vmap(jax.vmap(lane, (0, None, None)), (None, 0, None), out_axes=1))
@@ -26,8 +26,8 @@ def contestants(loss, init, data, steps):
     options = {"data": data, "batch_size": BATCH, "steps": steps, "seeds": SEEDS}
     return {
         "jaxgd": lambda: jaxgd.sweep(loss, init, sgd, {"learning_rate": RATES}, **options).value,
-        "flat": lambda: flat(*pairs, data).reshape(-1, SEEDS),
-        "nested": lambda: nested(RATES, seeds, data),
+        "flat": lambda: flat(*pairs, data)[0].reshape(-1, SEEDS),
+        "nested": lambda: nested(RATES, seeds, data)[0],
     }
 
 

@@ -33,7 +33,7 @@ def iterator(sizes, batch_size, steps):
     def loop():
         params, state = x0, tx.init(x0)
         for batch in batches():
-            params, state = step(params, state, batch)
+            (params, state), _ = step(params, state, batch)
         return params
 
     def ours():
@@ -61,17 +61,17 @@ def checkpoints():
     data, init = network(4096, (64, 256, 256, 10))
     run = functools.partial(jaxgd.minimize, models.mlp_loss, init, jaxgd.nag(1e-3, 0.9), data=data, batch_size=64)
     run(steps=100)
-    steps, advance, inside = int(60 * 10_000 / once(lambda: run(steps=10_000))[0]), Runner._advance, []
+    steps, advance, inside = int(60 * 10_000 / once(lambda: run(steps=10_000))[0]), Runner.advance, []
 
     def timed(*args, **options):
         seconds, answer = once(lambda: advance(*args, **options))
         inside.append(seconds)
         return answer
 
-    Runner._advance = timed
+    Runner.advance = timed
     with tempfile.TemporaryDirectory() as folder:
         seconds = once(lambda: run(steps=steps, checkpoint=folder, progress=True))[0]
-    Runner._advance, outside = advance, seconds - sum(inside)
+    Runner.advance, outside = advance, seconds - sum(inside)
     print(
         f"Checkpoints, the import of orbax and the progress bar took {duration(outside)} "
         f"of a run of {duration(seconds)}: {outside / seconds:.1%}."

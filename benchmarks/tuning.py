@@ -60,13 +60,13 @@ def with_optuna(train, validation, sizes, repeat):
     def segment(carry, setting, indices, train, validation):
         def lane(carry, indices):
             def step(carry, index):
-                return models.optax_step(adamw(**setting), models.mlp_loss, *carry, [x[index] for x in train]), None
+                return models.optax_step(adamw(**setting), models.mlp_loss, *carry, [x[index] for x in train])
 
-            carry = jax.lax.scan(step, carry, indices)[0]
-            return carry, models.mlp_loss(carry[0], validation)
+            carry, losses = jax.lax.scan(step, carry, indices)
+            return carry, models.mlp_loss(carry[0], validation), losses
 
-        carry, scores = jax.vmap(lane)(carry, indices)
-        return carry, scores.mean()
+        carry, scores, losses = jax.vmap(lane)(carry, indices)
+        return carry, scores.mean(), losses
 
     shape = SEGMENTS, SEEDS, STEPS // SEGMENTS, BATCH
     indices = list(map(jax.device_put, np.random.default_rng(0).integers(len(train[0]), size=shape, dtype=np.int32)))
@@ -74,7 +74,7 @@ def with_optuna(train, validation, sizes, repeat):
     def objective(trial):
         setting, carry = {name: trial.suggest_float(name, *span, log=True) for name, span in RANGES.items()}, start()
         for done, rows in enumerate(indices, 1):
-            carry, score = segment(carry, setting, rows, train, validation)
+            carry, score, _ = segment(carry, setting, rows, train, validation)
             trial.report(float(score), done)
             if done < SEGMENTS and trial.should_prune():
                 raise optuna.TrialPruned

@@ -1,6 +1,7 @@
 """Pytree plumbing and arithmetic that the whole package shares."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, Self, dataclass_transform
@@ -8,6 +9,7 @@ from typing import Any, Self, dataclass_transform
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import NamedSharding, PartitionSpec
 
 type Tree = Any  # a pytree of arrays
 type Scalar = Any  # a Python number, or an array or tracer with no axes
@@ -102,6 +104,22 @@ def dot(a: Tree, b: Tree) -> jax.Array:
 def largest(tree: Tree) -> jax.Array:
     """The max norm."""
     return optax.tree.max([jnp.max(jnp.abs(x), initial=0) for x in _pieces(tree)])
+
+
+def take_rows(x: jax.Array, index: jax.Array) -> jax.Array:
+    """x[index]. On a mesh with Explicit axes the result must say how it is sharded: each batch, as the rows are."""
+    take = functools.partial(x.at[index].get, mode="promise_in_bounds", wrap_negative_indices=False)
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return take()
+    rows, *rest = sharding.spec
+    batches = [None] * (index.ndim - 1)
+    # Asked for sharded batches at once, XLA would copy all of x to every device.
+    taken = take(out_sharding=NamedSharding(sharding.mesh, PartitionSpec(*batches, None, *rest)))
+    shards = x.shape[0] // sharding.shard_shape(x.shape)[0]
+    if index.shape[-1] % shards:
+        return taken
+    return jax.sharding.reshard(taken, NamedSharding(sharding.mesh, PartitionSpec(*batches, rows, *rest)))
 
 
 def absolute(x: jax.Array) -> jax.Array:

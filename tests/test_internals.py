@@ -37,7 +37,7 @@ def test_no_other_module_reaches_into_jax():
 
 
 def test_each_function_has_a_test():
-    functions = [name for name, f in vars(_internals).items() if inspect.isfunction(f) and name[0] != "_"]
+    functions = re.findall(r"^def (\w+)", inspect.getsource(_internals), re.MULTILINE)
     assert [name for name in functions if f"test_{name}" not in globals()] == []
 
 

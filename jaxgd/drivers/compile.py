@@ -7,14 +7,17 @@ cache holds no data. And XLA compiles on other threads, while the next program i
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxgd import _internals
 from jaxgd._tree import Tree
+from jaxgd.drivers import threads
 from jaxgd.tracing import convolutions, jaxprs
 from jaxgd.tracing.cache import Entry, current_cache, owners_of
 from jaxgd.tracing.calls import Call, Packed, Trace, Traces, kinds, promotion
@@ -25,7 +28,7 @@ from jaxgd.tracing.forward import by_forward_mode
 QUICK = 1
 THOROUGH = 3
 
-_threads = ThreadPoolExecutor(thread_name_prefix="jaxgd-compile")
+DEBUGGING = "disable_jit", "debug_nans", "debug_infs"
 
 
 @dataclasses.dataclass
@@ -51,11 +54,23 @@ class Program:
         return by_forward_mode(self.entry.made, self.constants, job.arrays, *arrays)
 
 
+@dataclasses.dataclass
+class _Uncompiled(Program):
+    """Under `jax.disable_jit`: f itself, so that the user's functions see concrete arrays."""
+
+    f: Callable[..., Tree]
+
+    def __call__(self, job: Packed, *arrays: Tree) -> Any:
+        with jax.disable_jit():
+            return jax.tree.map(jnp.asarray, self.f(job.job, *jax.tree.map(jnp.asarray, arrays)))
+
+
 class Description(NamedTuple):
     """What tracing alone tells of a program."""
 
     shapes: Tree  # of its outputs
     footprint: int  # an estimate of its working memory in bytes, on the high side
+    work: int  # an estimate of its arithmetic operations
     has_convolutions: bool
     precision: float  # the machine epsilon of the narrowest floats in it
 
@@ -64,6 +79,7 @@ class Compiler(contextlib.ExitStack):
     """Finds or compiles the programs of one call of `minimize` or `sweep`, as a context manager around that call.
 
     Inside the context jaxgd's own code is free of strict rank and dtype promotion. The user's functions are not.
+    JAX's switches for debugging are off too, since a carry rightly holds inf and NaN. `debugging` has what they were.
     """
 
     def __init__(self, order: int) -> None:
@@ -72,6 +88,9 @@ class Compiler(contextlib.ExitStack):
         self.cache = current_cache()
         self.traces = Traces(order)
         self.programs: dict[Hashable, Program] = {}
+        self.debugging = {name: _internals.setting(name) for name in DEBUGGING}
+        for switch in (jax.disable_jit, jax.debug_nans, jax.debug_infs):
+            self.enter_context(switch(False))
         self.enter_context(promotion("allow", "standard"))
         self.callback(self.traces.clear)
         self.callback(self.programs.clear)
@@ -84,12 +103,14 @@ class Compiler(contextlib.ExitStack):
     def compile(
         self, f: Callable[..., Tree], job: Packed, *arrays: Tree, donate: bool = False, thorough: bool = False
     ) -> Program:
-        """Start to compile `f(job, *arrays)`. With `donate`, a call uses up the first of `arrays`."""
+        """Start to compile `f(job, *arrays)`. With `donate`, a call donates the first of `arrays`."""
+        if self.debugging["disable_jit"]:
+            return _Uncompiled(self._find(_description, f, job, arrays).entry, [], f)
         return self._find(_Executable(donate, THOROUGH if thorough else QUICK), f, job, arrays)
 
     def inline(self, f: Callable[..., Tree], job: Packed, *arrays: Tree) -> Program:
         """`f(job, *arrays)` as a jitted function, for a caller that is itself traced."""
-        return self._find(_jitted, f, job, arrays)
+        return self._find(_inlined, f, job, arrays)
 
     def run(self, f: Callable[..., Tree], job: Packed, *arrays: Tree) -> Any:
         return self.compile(f, job, *arrays)(job, *arrays)
@@ -103,7 +124,7 @@ class Compiler(contextlib.ExitStack):
     def _find(self, make: Callable[..., Any], f: Callable[..., Tree], job: Packed, arrays: tuple[Tree, ...]) -> Program:
         leaves, structure = jax.tree.flatten(arrays)
         kind = make, f, self.traces.order, job.kind, structure, kinds(leaves)
-        this_call = kind, *job.objects
+        this_call = kind, job.device, *job.objects
         program = self.programs.get(this_call)
         if program is None:
             program = self.programs[this_call] = self._reuse(kind, job) or self._make(kind, make, f, job, arrays)
@@ -113,7 +134,7 @@ class Compiler(contextlib.ExitStack):
         for entry in tuple(self.cache.versions(kind)):
             constants = entry.constants_for(job, self.traces)
             if constants is not None:
-                return Program(entry, constants)
+                return Program(entry, job.beside(constants))
         return None
 
     def _make(
@@ -130,10 +151,11 @@ class Compiler(contextlib.ExitStack):
             jaxpr, captured, shapes = _internals.stage(program, job.arrays, *arrays)
         constants = [self.traces.on_device(constant) for constant in captured]
         traced = _Traced(f.__name__, jaxpr, jax.tree.structure(shapes), mesh)
-        entry = Entry(calls, constants, shapes, make(traced, constants, job.arrays, *arrays))
+        placed = job.beside(constants)
+        entry = Entry(calls, constants, shapes, make(self, traced, placed, job.arrays, *arrays))
         if entry.reusable:
-            self.cache.remember(kind, entry, owners_of(calls, job, keeps_jaxpr=make is _jitted))
-        return Program(entry, constants)
+            self.cache.remember(kind, entry, owners_of(calls, job, keeps_jaxpr=make is _inlined))
+        return Program(entry, placed)
 
 
 def _mesh_of(tree: Tree) -> Any:
@@ -150,11 +172,16 @@ class _Traced(NamedTuple):
     mesh: Any
 
 
-def _description(traced: _Traced, *_: Tree) -> tuple[int, bool, float]:
-    return jaxprs.footprint(traced.jaxpr), convolutions.has_convolutions(traced.jaxpr), jaxprs.precision(traced.jaxpr)
+def _description(_: Compiler, traced: _Traced, *arguments: Tree) -> tuple[Any, ...]:
+    facts = jaxprs.footprint, jaxprs.work, convolutions.has_convolutions, jaxprs.precision
+    return tuple(fact(traced.jaxpr) for fact in facts)
 
 
-def _jitted(traced: _Traced, *_: Tree, donate: tuple[int, ...] = ()) -> Any:
+def _inlined(_: Compiler, traced: _Traced, *arguments: Tree) -> Any:
+    return _jitted(traced)
+
+
+def _jitted(traced: _Traced, donate: tuple[int, ...] = ()) -> Any:
     name, jaxpr, structure, mesh = traced
     if jax.default_backend() == "cpu":
         jaxpr = convolutions.with_fast_convolutions(jaxpr)
@@ -172,9 +199,10 @@ class _Executable:
     """Compiles a traced program, on another thread."""
 
     donates: bool
-    level: int
+    highest_level: int
 
-    def __call__(self, traced: _Traced, *arguments: Tree) -> Future[Any]:
+    def __call__(self, compiler: Compiler, traced: _Traced, *arguments: Tree) -> Future[Any]:
         lowered = _jitted(traced, donate=(2,) if self.donates else ()).lower(*arguments)
-        options = {"xla_backend_optimization_level": self.level} if jax.default_backend() == "cpu" else None
-        return _threads.submit(lowered.compile, options)
+        level = self.highest_level if jaxprs.has_vector_products(traced.jaxpr) else QUICK
+        options = {"xla_backend_optimization_level": level} if jax.default_backend() == "cpu" else None
+        return threads.start(compiler, [functools.partial(lowered.compile, options)])[0]

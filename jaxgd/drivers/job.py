@@ -1,79 +1,62 @@
-"""One lane of a run: how it starts, takes its steps, and is checked."""
+"""One lane of a run: how it starts, takes a block of steps, and is checked."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from jaxgd._tree import Node, Scalar, Tree, like, real_dtype, static, where, wide
-from jaxgd.drivers import stopping
+from jaxgd._tree import Node, Scalar, Tree, dot, largest, like, real_dtype, static, total, where, wide
+from jaxgd.drivers import losses, stopping
+from jaxgd.drivers.carry import Carry, Recent, Snapshot
+from jaxgd.drivers.data.arrays import check_like_data
 from jaxgd.drivers.data.sources import Source, key_for
-from jaxgd.drivers.rows import Row, join_columns, remainder, slot
-from jaxgd.drivers.stopping import RUNNING, Check, Goal, Status, Watch
-from jaxgd.prox import ProxFn, penalty
-from jaxgd.solvers.base import Batch, Report, Solver
-from jaxgd.solvers.control import when
+from jaxgd.drivers.method import Method
+from jaxgd.drivers.observers import Observers
+from jaxgd.drivers.rows import Row, remainder, slot
+from jaxgd.drivers.stopping import RUNNING, Goal, Reading, Status
+from jaxgd.prox import penalty
+from jaxgd.solvers.base import Batch, Check, Finding, Report, Solver, StoppingState
 from jaxgd.solvers.objective import Objective
 from jaxgd.solvers.select import make_solver
 
 
-class Point(NamedTuple):
-    """A lane as one check found it."""
+class Block(NamedTuple):
+    """Some steps in a row: at most `Job.block` of them, and with no check among them."""
 
-    step: Scalar  # -1 before the first check
-    report: Report
-    model_state: Tree
-    score: Scalar
-
-
-class Recent(NamedTuple):
-    """Sums over a lane's recent iterates, by whose mean a sweep ranks it."""
-
-    iterates: Scalar
-    params: Tree
-    model_state: Tree
+    t: Scalar  # the steps before it
+    count: Scalar  # a Python integer makes a loop of known length, which an accelerator runs without waiting
+    slot: Scalar = 0  # of its first step, in the log of losses
+    is_complete: Scalar = True  # False if the next steps will take the next slots
+    ends_row: Scalar = False  # of history
 
 
-class Run(NamedTuple):
-    """A lane's carry. Once the lane has ended, nothing in it changes."""
+class Moment(NamedTuple):
+    """When a check is made, and why."""
 
-    state: Tree
-    status: Scalar
-    last: Point  # the last finite check
-    watch: Any  # the fields of a `Watch`, in one buffer: each buffer adds to the cost of a call
-    evaluations: Scalar
-    best: Point | None  # with `patience`, the row with the best score
-    batch_values: Any  # the objective on the training batch, at `Job.sampled_steps`
-    recent: Recent | None
+    t: Scalar
+    every: Scalar  # the history has a row at each multiple of this
+    is_scheduled: Scalar  # whether the step count calls for a check, however the run is recorded
+    ending: Scalar  # the status of a lane that is ended here; RUNNING if the run goes on
 
-    @property
-    def shown(self) -> Point:
-        """The point that the result reports."""
-        return self.last if self.best is None else self.best
+
+class Outline(NamedTuple):
+    """A row of history, for its shapes, and the part of it that is the objective's metrics."""
+
+    row: Row
+    metrics: Row
 
 
 class Job(Node):
     """All that a lane needs besides its carry."""
 
     objective: Objective
-    optimizer: optax.GradientTransformation | None
-    prox: ProxFn | None
+    method: Method
     source: Source
     seed: Scalar
     goal: Goal
-    record: Callable[..., Row] | None = None
-    score: Callable[..., Scalar] | None = None
-    patience: Scalar = None
-    report_on: Tree = None
-    held_out: Tree = None  # a fold's own rows; for a Problem with no `score`, the Problem on them
-    rungs: Any = None  # the steps at which a sweep ranks its lanes
-    searches: bool = static(default=False)  # whether the optimizer has a line search
-    block: int = static(default=1)  # the length of the inner loop of steps
-    stretch_bytes: int = static(default=0)  # of the arrays that the objective makes between two checks, if known
-    sampled_steps: tuple[int, ...] = static(default=())  # whose batch values are kept, for a plot
+    observers: Observers
+    block: int = static(default=1)  # the most steps of one inner loop
 
     def map(self, f: Callable[..., Tree], *trees: Tree, in_turns: bool = False) -> Tree:
         """f(job, *trees) for each lane. Here there is one; a sweep's `Lanes` has this method too, and `first`."""
@@ -89,209 +72,220 @@ class Job(Node):
         """Whether the gradients are noisy."""
         return self.source.random or self.objective.takes_key
 
-    def bound(self, model_state: Tree) -> Objective:
-        """The objective with this state of the model, knowing the rows and the key to report on."""
+    def solver(self, objective: Objective | None = None) -> Solver:
+        """The method on `objective`, by default with all this lane's rows at hand."""
+        method = self.method
+        objective = objective or self._with_rows()
+        return make_solver(objective, method.optimizer, method.prox, self.is_random, method.searches)
+
+    def _with_rows(self) -> Objective:
         key = key_for(self.seed, "reporting") if self.objective.takes_key else None
         training = Batch(self.source.whole(self.seed), key)
-        reporting = training if self.report_on is None else Batch(self.report_on, key)
-        return self.objective.replace(model_state=model_state, reporting=reporting, training=training)
+        if (rows := self.observers.report_on) is None:
+            return self.objective.replace(reporting=training, training=training)
+        check_like_data("report_on", rows, training.data)
+        return self.objective.replace(reporting=Batch(rows, key), training=training)
 
-    def solver(self, objective: Objective) -> Solver:
-        return make_solver(objective, self.optimizer, self.prox, self.is_random, self.searches)
+    def objective_with(self, model_state: Tree) -> Objective:
+        """The objective outside the steps. Where the history has means over the batches, it sees the first alone."""
+        objective = self._with_rows().replace(model_state=model_state)
+        if not self.observers.has_batch_means:
+            return objective
+        return objective.replace(reporting=self._batch(self.source.first_batch(self.seed), 0))
 
-    def model_state(self, state: Tree) -> Tree:
-        return self.solver(self.objective).model_state(state)
-
-    def solver_at(self, state: Tree) -> Solver:
-        """The solver whose objective has the model's state that `state` carries."""
-        return self.solver(self.bound(self.model_state(state)))
+    def _batch(self, data: Tree, t: Scalar) -> Batch:
+        """What step t sees."""
+        return Batch(data, key_for(self.seed, "objective", t) if self.objective.takes_key else None, t)
 
     def value(self, params: Tree, model_state: Tree) -> jax.Array:
-        """The objective with its penalty, on the reporting rows."""
-        return self.bound(model_state).whole(params) + penalty(self.prox, params)
+        """The objective with its penalty, outside the steps."""
+        return self.objective_with(model_state).whole(params) + penalty(self.method.prox, params)
 
-    def start(self, x0: Tree, model_state: Tree) -> Run:
+    def score(self, params: Tree, model_state: Tree, value: Scalar = None) -> jax.Array:
+        def own_value() -> Scalar:
+            return self.value(params, model_state) if value is None else value
+
+        return self.observers.score_at(self.objective.replace(model_state=model_state), params, own_value)
+
+    # The start
+
+    def start(self, x0: Tree, model_state: Tree) -> Carry:
         """The carry before the first check."""
-        objective = self.bound(model_state)
-        return self._carry(self.solver(objective).init(x0), x0, None)
+        return self._carry(self.solver().init(x0, model_state), x0, model_state, None)
 
-    def go_on(self, state: Tree, x0: Tree, first_row: tuple[Scalar, Scalar]) -> Run:
+    def resume(self, state: Tree, x0: Tree, first_row: tuple[Scalar, Scalar]) -> Carry:
         """The carry that continues a run from its state, its point, and its first value and gradient norm."""
-        return self._carry(self.solver_at(state).resume(state), x0, first_row)
+        solver = self.solver()
+        return self._carry(solver.resume(state), x0, solver.point(state)[1], first_row)
 
-    def _carry(self, state: Tree, x0: Tree, first_row: tuple[Scalar, Scalar] | None) -> Run:
-        model_state = self.model_state(state)
-        dtype = real_dtype(x0)
-        unknown = jnp.full((), jnp.inf, dtype)
-        unchecked = Point(jnp.int32(-1), Report(x0, unknown, unknown, unknown), model_state, unknown)
-        watch = stopping.first_watch(self.bound(model_state), self.prox, x0, first_row)
+    def _carry(self, state: Tree, x0: Tree, model_state: Tree, first_row: tuple[Scalar, Scalar] | None) -> Carry:
+        objective = self.objective_with(model_state)
+        unknown = jnp.full((), jnp.inf, real_dtype(x0))
+        unchecked = Snapshot(jnp.int32(-1), Report(x0, unknown, unknown, unknown), model_state, unknown)
         nothing_yet = jax.tree.map(lambda x: jnp.zeros_like(x, wide(x)), Recent(unknown, x0, model_state))
-        run = Run(
+        carry = Carry(
             state=state,
             status=jnp.int32(RUNNING),
             last=unchecked,
-            watch=jnp.array(watch, dtype),
+            stopping=jnp.array(stopping.first_state(objective, self.method.prox, x0, first_row), unknown.dtype),
             evaluations=jnp.uint32(0),
-            best=None if self.patience is None else unchecked,
-            batch_values=jnp.zeros(len(self.sampled_steps), dtype) if self.sampled_steps else None,
-            recent=None if self.rungs is None else nothing_yet,
+            best=None if self.goal.patience is None else unchecked,
+            log=self._first_log(objective, x0),
+            recent=None if self.observers.rungs is None else nothing_yet,
         )
-        return like(run, run)
+        return like(carry, carry)
 
-    def block_from(self, t: jax.Array) -> jax.Array:
-        """The length of the block that starts at step t. It ends at a multiple of `block`, or at a sampled step."""
-        length = self.block - remainder(t, self.block)
-        if not self.sampled_steps:
-            return length
-        ahead = jnp.array(self.sampled_steps, jnp.int32) - t
-        return jnp.minimum(jnp.min(jnp.where(ahead > 0, ahead, length)), length)
+    def _first_log(self, objective: Objective, x0: Tree) -> losses.Log | None:
+        has_means, has_values = self.observers.has_batch_means, self.observers.has_batch_values
+        zero = jnp.zeros((), real_dtype(x0))
+        if not has_means:
+            return losses.first_log({"value": zero}, zero, self.block, False, True) if has_values else None
+        outputs, grad = objective.step_on(x0, objective.reporting)
+        first = outputs.metrics | {"value": like(outputs.value + penalty(self.method.prox, x0), zero)}
+        return losses.first_log(first, like(_length(grad), zero), self.block, True, has_values)
 
-    def steps(self, run: Run, t: jax.Array, count: Scalar, fetched: Any) -> Run:
-        """`count` steps from step t: one `block` at most.
+    # The steps
 
-        A whole block is a loop of known length, which an accelerator runs without waiting for the host.
-        """
-        solver = self.solver_at(run.state)
-        feed = self.source.feed(self.seed, t, self.block, fetched)
-        fixed_cost = 0
+    def step(self, state: Tree, t: jax.Array, fetched: Tree) -> Tree:
+        """The solver's state after step t alone, outside any loop."""
+        feed = self.source.feed(self.seed, t, 1, fetched)
+        return feed(0, lambda data: self.solver().step(state, self._batch(data, t))[0])
 
-        def on_batch(i: Scalar, use: Callable[[Batch], Tree]) -> Tree:
-            key = key_for(self.seed, "objective", t + i) if self.objective.takes_key else None
-            return feed(i, lambda data, rows: use(Batch(data, key, t + i, rows)))
+    def take_steps(self, carry: Carry, block: Block, fetched: Tree, is_plain: bool = False) -> Carry:
+        """`is_plain` says that `Solver.for_block` has found no rare branch among these steps."""
+        solver = self.solver().for_block(block.t, self.block)[0] if is_plain else self.solver()
+        feed = self.source.feed(self.seed, block.t, block.count if type(block.count) is int else self.block, fetched)
 
-        def step(solver: Solver, i: jax.Array, carry: tuple[Tree, jax.Array]) -> tuple[Tree, jax.Array]:
-            state, evaluations = carry
+        def step(i: jax.Array, old: tuple[Tree, ...]) -> tuple[Tree, ...]:
+            state, extra_evaluations, slots, grad = old
 
-            def use(batch: Batch) -> tuple[Tree, jax.Array]:
-                nonlocal fixed_cost
-                new, info = solver.step(state, batch)
-                if isinstance(info.evaluations, int):  # it is counted outside the loop, where it costs no kernel
-                    fixed_cost = info.evaluations
-                    return like(new, state), evaluations
-                return like((new, evaluations + info.evaluations), carry)
+            def on(data: Tree) -> tuple[Tree, ...]:
+                new_state, info = solver.step(state, self._batch(data, block.t + i))
+                logged = slots and losses.write(slots, block.slot + i, (info.metrics or {}) | {"value": info.loss})
+                last_grad = None if grad is None else info.grad
+                return like((new_state, extra_evaluations + (info.evaluations - 1), logged, last_grad), old)
 
-            return on_batch(i, use)
+            return feed(i, on)
 
-        @functools.cache
-        def loop_of(solver: Solver) -> Callable[..., tuple[Tree, jax.Array]]:
-            traced_once = jax.jit(functools.partial(step, solver))
-            return lambda length, carry: jax.lax.fori_loop(0, length, lambda i, c: traced_once(jnp.int32(i), c), carry)
+        # Each step's first evaluation is counted outside the loop, so that a plain step spends no kernel on counting.
+        grad = jax.tree.map(jnp.zeros_like, carry.state.params) if self.observers.has_batch_means else None
+        before = carry.state, carry.evaluations + jnp.uint32(block.count), carry.log and carry.log.slots, grad
+        state, evaluations, slots, grad = jax.lax.fori_loop(0, block.count, lambda i, x: step(jnp.int32(i), x), before)
 
-        run = self._with_batch_value(run, t, on_batch)
-        carry = run.state, run.evaluations
-        if isinstance(count, int):
-            carry = loop_of(solver)(count, carry)
-        elif self.block == 1:
-            carry = loop_of(solver)(1, carry)
-        else:
-            plain, suits = solver.for_block(t, self.block)
-            is_whole = (count == self.block) & suits
-            carry = when(is_whole, functools.partial(loop_of(plain), self.block), carry)
-            carry = loop_of(solver)(jnp.where(is_whole, 0, count), carry)
-        state, evaluations = carry
-        run = run._replace(state=state, evaluations=evaluations + jnp.uint32(count * fixed_cost))
-        return self._add_to_recent(run, t + count)
+        t = block.t + block.count
+        carry = carry._replace(state=state, evaluations=evaluations)
+        params, model_state = solver.point(state)
+        if self.source.random:  # its checks may be far apart
+            carry = carry._replace(
+                status=jnp.where(jnp.isfinite(total(params)), carry.status, jnp.int32(Status.DIVERGED))
+            )
+        if (log := carry.log) is not None:
+            log = log._replace(
+                slots=slots, grad_norm=log.grad_norm if grad is None else like(_length(grad), log.grad_norm)
+            )
+            carry = carry._replace(log=losses.add_up(log, block.t - block.slot, t, block.is_complete, block.ends_row))
+        if carry.recent is not None:
+            carry = carry._replace(recent=self._with_iterate(carry.recent, block, params, model_state))
+        return carry
 
-    def _with_batch_value(self, run: Run, t: jax.Array, on_batch: Callable[..., Tree]) -> Run:
-        """Keep the objective's value on the batch of step t, if that is one of the `sampled_steps`."""
-        if run.batch_values is None:
-            return run
-        is_now = jnp.array(self.sampled_steps, jnp.int32) == t
+    def _with_iterate(self, recent: Recent, block: Block, params: Tree, model_state: Tree) -> Recent:
+        """The sums take the iterate at the end of each block in the last quarter of the steps before a rung."""
+        rungs = self.observers.rungs
+        t = block.t + block.count
+        counts = block.is_complete & jnp.any((t <= rungs) & (rungs - t < rungs // 4))
+        starts_afresh = jnp.any(block.t == rungs)
 
-        def keep(values: jax.Array) -> jax.Array:
-            solver = self.solver_at(run.state)
-            objective = self.bound(solver.model_state(run.state))
-            params = solver.point(run.state)
-            value = on_batch(0, functools.partial(objective.smooth, params)) + penalty(self.prox, params)
-            return jnp.where(is_now, value, values).astype(values.dtype)
+        def add(so_far: jax.Array, x: jax.Array) -> jax.Array:
+            return (jnp.where(starts_afresh, 0, so_far) + jnp.where(counts, x, 0)).astype(so_far.dtype)
 
-        return run._replace(batch_values=when(is_now.any(), keep, run.batch_values))
+        return jax.tree.map(add, recent, Recent(1, params, model_state))
 
-    def _add_to_recent(self, run: Run, t: jax.Array) -> Run:
-        """Count the iterate at the end of each block in the last quarter of the steps before a rung."""
-        if run.recent is None:
-            return run
-        counts = (remainder(t, self.block) == 0) & jnp.any((t <= self.rungs) & (self.rungs - t < self.rungs // 4))
-        now = Recent(jnp.ones(()), self.solver_at(run.state).point(run.state), self.model_state(run.state))
-        return run._replace(recent=like(where(counts, jax.tree.map(jnp.add, run.recent, now), run.recent), run.recent))
+    # The checks
 
-    def score_at(self, params: Tree, model_state: Tree, value: Scalar = None) -> jax.Array:
-        """The user's score; else the loss on a fold's own rows; else the objective's `value`."""
-        objective = self.bound(model_state)
-        if self.score is not None:
-            score = self.score(objective.view(params), held_out=self.held_out, **objective.keywords())
-            if not jax.tree_util.all_leaves([score]) or jnp.shape(score):
-                raise ValueError(f"score must return one number; got shape {jax.tree.map(jnp.shape, score)}")
-        elif self.held_out is None:
-            score = self.value(params, model_state) if value is None else value
-        elif objective.problem is not None:
-            score = self.held_out.loss_term(params)
-        else:
-            score = objective.smooth(params, Batch(self.held_out))
-        return jnp.asarray(score).astype(real_dtype(params))
-
-    def row(self, point: Point) -> Row:
-        """A row of history."""
-        objective = self.bound(point.model_state)
-        report = point.report
-        row = {"step": point.step, "value": report.value, "grad_norm": report.grad_norm}
-        is_scored = self.score is not None or self.held_out is not None
-        scored = {"score": point.score} if is_scored else {}
-        row = join_columns(row | scored, objective.metrics(report.params), "the objective's metrics must be")
-        if self.record is not None:
-            recorded = self.record(objective.view(report.params), **objective.keywords())
-            others = {name: column for name, column in row.items() if name not in scored}  # it may give its own score
-            row |= join_columns(others, recorded, "record must return")
-        return row
-
-    def check(self, run: Run, t: jax.Array, every: Scalar, scheduled: Scalar, last: Scalar) -> tuple[Run, Row]:
-        """Report at step t, in a run that has a row of history at each multiple of `every`.
-
-        Only a `scheduled` or `last` check may meet `tol`, so that recording changes no run. The row has step -1 if the
-        lane has ended or is not finite.
-        """
-        solver = self.solver_at(run.state)
-        model_state = self.model_state(run.state)
-        report = like(solver.report(run.state), run.last.report)
-        report = report._replace(gap=jax.lax.stop_gradient(report.gap))
-        now = Point(jnp.int32(t), report, model_state, self.score_at(report.params, model_state, report.value))
-
-        is_new = t > run.last.step  # a run may end at a step that has had its check
-        decisive = jnp.where(scheduled, is_new, last)
-        check = Check(t, run.last.report, report, decisive, last)
-        watch, status = stopping.judge(solver, run.state, Watch(*run.watch), check, self.goal)
-        checked = run._replace(last=now, watch=jnp.array(watch, run.watch.dtype), status=status)
+    def check(self, carry: Carry, moment: Moment) -> tuple[Carry, Row]:
+        """The lane's new status, and its row of history. That has step -1 if the lane has ended or is not finite."""
+        solver = self.solver()
+        now, metrics = self._snapshot(solver, carry, moment.t)
+        memory = stopping.with_start(StoppingState(*carry.stopping), now.report)
+        checked = carry._replace(state=None, log=None, recent=None)
+        finding = Finding(converged=False, stalled=False)
         if self.goal.to_minimum:
-            checked = checked._replace(evaluations=run.evaluations + decisive * solver.report_evaluations)
-        if run.best is not None:
-            checked = self._with_patience(checked, every)
+            # Only these checks may meet the goal, so that recording changes no run.
+            is_last = moment.ending != RUNNING
+            is_decisive = jnp.where(moment.is_scheduled, moment.t > carry.last.step, is_last)
+            check = Check(
+                moment.t, carry.last.report, now.report, is_decisive, is_last, self.goal.tol, self.goal.spacing
+            )
+            memory, finding = where(is_decisive, solver.examine(carry.state, memory, check), (memory, finding))
+            checked = checked._replace(evaluations=carry.evaluations + is_decisive * solver.traits.report_evaluations)
 
-        running = run.status == RUNNING
-        accepted = running & stopping.is_finite(report)
-        old = run._replace(state=None)
-        new = where(accepted, like(checked._replace(state=None), old), old)
-        status = jnp.where(running, checked.status, run.status).astype(jnp.int32)
-        new = new._replace(state=run.state, status=status, last=_blanked(new.last, status == Status.DIVERGED))
-        return new, self.row(now._replace(step=jnp.where(accepted, now.step, -1)))
+        is_finite = self._is_finite(now, moment)
+        status = stopping.judge(memory, Reading(now.report.value, is_finite, finding, moment.ending))
+        checked = checked._replace(last=now, stopping=jnp.array(memory, carry.stopping.dtype), status=status)
+        if carry.best is not None:
+            checked = self._with_patience(checked, moment.every)
 
-    def _with_patience(self, run: Run, every: Scalar) -> Run:
+        is_running = carry.status == RUNNING
+        is_accepted = is_running & is_finite
+        old = carry._replace(state=None, log=None, recent=None)
+        new = where(is_accepted, like(checked, old), old)
+        status = like(jnp.where(is_running, checked.status, carry.status), carry.status)
+        row = self.row(now._replace(step=jnp.where(is_accepted, now.step, -1)), metrics)
+        return new._replace(state=carry.state, status=status, log=carry.log, recent=carry.recent), row
+
+    def _snapshot(self, solver: Solver, carry: Carry, t: Scalar) -> tuple[Snapshot, Row]:
+        """The lane now, and its metrics."""
+        params, model_state = solver.point(carry.state)
+        if self.observers.has_batch_means:
+            assert carry.log is not None and carry.log.means.row is not None
+            metrics = dict(carry.log.means.row)
+            report = Report(params, metrics.pop("value"), carry.log.grad_norm, carry.last.report.gap)
+        else:
+            report = solver.report(carry.state)
+            metrics = self.objective_with(model_state).metrics(report.params)
+        report = like(report._replace(gap=jax.lax.stop_gradient(report.gap)), carry.last.report)
+        return Snapshot(
+            jnp.int32(t), report, model_state, self.score(report.params, model_state, report.value)
+        ), metrics
+
+    def _is_finite(self, now: Snapshot, moment: Moment) -> jax.Array:
+        report = now.report
+        is_finite = jnp.isfinite(report.value) & jnp.isfinite(report.grad_norm)
+        if self.observers.has_batch_means:
+            # Finite parameters after a batch with no finite gradient show that the optimizer has skipped that batch.
+            was_skipped = (moment.t > 0) & ~jnp.isfinite(report.grad_norm)
+            is_finite |= was_skipped & (jnp.isfinite(report.value) | (moment.ending == RUNNING))
+        return is_finite if self.source.random else is_finite & jnp.isfinite(largest(report.params))
+
+    def _with_patience(self, carry: Carry, every: Scalar) -> Carry:
         """Keep the row with the best score, and stop once `patience` rows have brought no better one."""
-        assert run.best is not None
-        now = run.last
+        assert carry.best is not None
+        now = carry.last
         is_due = remainder(now.step, every) == 0
-        is_row = is_due | (run.status != RUNNING)
-        is_better = (now.score < run.best.score) | (run.best.step < 0) | jnp.isnan(run.best.score)
-        best = where(is_row & is_better, now, run.best)
-        impatient = is_due & (slot(now.step, every) - slot(best.step, every) >= self.patience)
-        return run._replace(best=best, status=jnp.where(impatient & can_stop(run.status), Status.STOPPED, run.status))
+        is_row = is_due | (carry.status != RUNNING)
+        is_better = (now.score < carry.best.score) | (carry.best.step < 0) | jnp.isnan(carry.best.score)
+        best = where(is_row & is_better, now, carry.best)
+        is_impatient = is_due & (slot(now.step, every) - slot(best.step, every) >= self.goal.patience)
+        status = jnp.where(is_impatient & stopping.can_stop(carry.status), Status.STOPPED, carry.status)
+        return carry._replace(best=best, status=status)
+
+    def row(self, now: Snapshot, metrics: Row) -> Row:
+        params, value, grad_norm, _ = now.report
+        own = {"step": now.step, "value": value, "grad_norm": grad_norm}
+        objective = self.objective.replace(model_state=now.model_state)
+        return self.observers.columns(objective, params, own, now.score, metrics)
+
+    def outline(self, params: Tree, model_state: Tree) -> Outline:
+        zero = jnp.zeros((), real_dtype(params))
+        now = Snapshot(
+            jnp.int32(0), Report(params, zero, zero, zero), model_state, self.score(params, model_state, zero)
+        )
+        metrics = self.objective_with(model_state).metrics(params)
+        if self.observers.has_batch_means:
+            metrics = jax.tree.map(lambda x: jnp.asarray(x, wide(x)), metrics)
+        return Outline(self.row(now, metrics), metrics)
 
 
-def can_stop(status: Any) -> Any:
-    """Whether `patience` or a `callback` may make this status `STOPPED`."""
-    return (status == RUNNING) | (status == Status.FINISHED) | (status == Status.OUT_OF_STEPS)
-
-
-def _blanked(point: Point, diverged: jax.Array) -> Point:
-    """A lane that diverged keeps its last finite parameters, but has no value to compare."""
-    value, gap, score = (jnp.where(diverged, jnp.inf, x) for x in (point.report.value, point.report.gap, point.score))
-    return point._replace(report=point.report._replace(value=value, gap=gap), score=score)
+def _length(grad: Tree) -> jax.Array:
+    """In one pass, where `_tree.norm` takes three to be safe from overflow."""
+    return jnp.sqrt(dot(grad, grad))

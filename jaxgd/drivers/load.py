@@ -143,6 +143,13 @@ def _numbered_params(lanes: format1.Lanes, like: Tree) -> tuple[Tree, View]:
     leaves, structure = jax.tree.flatten(template)
     if [x.shape for x in leaves] != shapes:
         raise ValueError(f"like must have parameters of the shapes {shapes}; got {[x.shape for x in leaves]}")
-    widths = iter(lanes.params)
-    dtypes = [dtype if dtype is None else (next(widths).dtype, dtype)[dtype.itemsize < 4] for dtype in view.dtypes]
-    return structure.unflatten(lanes.params), view.replace(dtypes=tuple(dtypes))
+    stored = (x.dtype for x in lanes.params)
+
+    def dtype_to_show(of_like: np.dtype | None) -> np.dtype | None:
+        """The stored one, unless that is the float32 copy of a narrower leaf."""
+        if of_like is None:
+            return None
+        of_array = next(stored)
+        return of_like if of_like.itemsize < 4 else of_array
+
+    return structure.unflatten(lanes.params), view.replace(dtypes=tuple(map(dtype_to_show, view.dtypes)))

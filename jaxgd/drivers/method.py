@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -91,9 +91,10 @@ def plain(x: Any) -> Any:
     return float(x) if is_scalar and not is_tracer(x) else x
 
 
-class Method(NamedTuple):
+class Method(Node):
     optimizer: optax.GradientTransformation | None
     prox: ProxFn | None
+    searches: bool = static(default=False)  # whether a foreign optimizer has a line search
 
 
 def _proxes(problem: Problem | None, optimizer: Any, prox: ProxFn | None) -> list[ProxFn]:
@@ -165,14 +166,14 @@ def _same(one: Any, other: Any) -> bool:
     return structure == other_structure and all(map(equal, leaves, other_leaves, strict=False))
 
 
-class Traits(Node):
+class Contents(Node):
     """What the state of an optimizer shows of it."""
 
     searches: bool = static()
     holds_prox: bool = static()
 
 
-def traits(optimizer: optax.GradientTransformation, params: Tree) -> Traits:
+def contents(optimizer: optax.GradientTransformation, params: Tree) -> Contents:
     """Start a foreign optimizer, under a trace, to see what it holds. Refuse one that would report a wrong point."""
     state = optimizer.init(params)
     _or_refuse(functools.partial(eval_params, state, params))
@@ -182,7 +183,7 @@ def traits(optimizer: optax.GradientTransformation, params: Tree) -> Traits:
                 "jaxgd cannot run this optimizer: nag, mirror_descent or a rule with a prox must be the last link of "
                 "its chain, as it keeps its own account of the parameters. Move the later links in front of it"
             )
-    return Traits(has_line_search(state), prox_step(state) is not None)
+    return Contents(has_line_search(state), prox_step(state) is not None)
 
 
 def _chains(state: Tree) -> list[tuple[Tree, ...]]:

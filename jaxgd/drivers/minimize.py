@@ -1,5 +1,7 @@
 """One run."""
 
+import functools
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -10,15 +12,18 @@ import optax
 
 from jaxgd._internals import under_trace
 from jaxgd._tree import Scalar, Tree
-from jaxgd.drivers import stopping
-from jaxgd.drivers.arguments import Options, Settings, resolve
-from jaxgd.drivers.checkpoint import format1, identity
+from jaxgd.drivers import single, stopping
+from jaxgd.drivers.arguments import Settings, resolve
+from jaxgd.drivers.carry import Carry
+from jaxgd.drivers.checkpoint import format1, identity, resume
 from jaxgd.drivers.checkpoint.digests import digest
-from jaxgd.drivers.checkpoint.resume import Checkpoint
 from jaxgd.drivers.compile import Compiler
+from jaxgd.drivers.execute import execute
+from jaxgd.drivers.host.runner import drive
+from jaxgd.drivers.job import Job
+from jaxgd.drivers.options import Options
 from jaxgd.drivers.result import ConvergenceWarning, Result, divergence
 from jaxgd.drivers.rows import Row
-from jaxgd.drivers.single import Single
 from jaxgd.drivers.start import read_seed, read_start
 from jaxgd.drivers.stopping import Status
 from jaxgd.drivers.traced import run_traced
@@ -76,12 +81,13 @@ def minimize(
         has_aux: whether the objective returns `(value, metrics)`, or with a state `(value, (model_state, metrics))`.
             The metrics are a dict, and join the history.
         score: a function `params -> number` such as a validation loss, for which lower is better. It joins the
-            history and the result. Like `record`, it may name `model_state`.
+            history and the result. Like `record`, it may name `model_state`. A run on batches that has one takes its
+            `value` and its metrics as means over those batches, and makes no pass over its training rows.
         patience: the rows without a better score after which the run stops. The result is then its best row.
         callback: a function that the host calls with each row of history. If it returns True, the run stops.
         record: a function `params -> dict` of more columns for the history.
         record_every: steps between rows of the history. By default at most 129 rows, at under a tenth of the cost.
-        report_on: the rows on which a run on minibatches is reported, in place of all of `data`.
+        report_on: the rows on which a run on minibatches is reported. With a `score`, `data` asks for them all.
         progress: whether to show a bar. By default once a run is slow, on a terminal or in a notebook.
         checkpoint: a folder to save in and to go on from. `steps` then counts those already saved.
         throw: whether divergence raises `DivergedError`. Under a trace it is only a status.
@@ -119,6 +125,8 @@ def minimize(
         progress=progress,
         checkpoint=checkpoint,
     ).checked(objective)
+    if not is_traced:
+        resume.report_as_stored(options)
 
     takes_curvature = is_traced or options.to_minimum or optimizer is None
     with Compiler(order=2 if takes_curvature else 1) as compiler:
@@ -126,19 +134,28 @@ def minimize(
         job = resolve(compiler, objective, optimizer, start, seed, options, Settings())
         if is_traced:
             return run_traced(compiler, options, job, start, earlier)
-        runner = Single(compiler, options, job, start, earlier)
-        if checkpoint is None:
-            result = runner.drive(None)
-        else:
-            facts = identity.facts(objective, options) | {"seed": digest(seed)}
-            folder = Checkpoint(runner, [identity.Specimen(job, start.params, start.model_state)], facts)
-            result = folder.drive(format1.Call(objective, optimizer, job, seed))
+        runner = single.runner_for(compiler, options, job, start, earlier)
+        folder = None
+        if checkpoint is not None:
+            facts = identity.facts(objective, options, job) | {"seed": digest(seed)}
+            folder = resume.Checkpoint(runner, [identity.Specimen(job, start.params, start.model_state)], facts)
+            compiler.enter_context(folder.resumed(format1.Call(objective, optimizer, job, seed)))
+        result = execute(runner, drive, functools.partial(single.eager_result, job, earlier), folder)
 
         if result.status == Status.DIVERGED and throw:
             raise divergence(result)
         if result.status in (Status.OUT_OF_STEPS, Status.STALLED) and options.to_minimum:
-            run = runner.groups[0].run
-            solver = job.solver_at(run.state)
-            cause = stopping.explain(result.status, result.steps, run.last.report, runner.watch(), job.goal, solver)
-            warnings.warn(cause, ConvergenceWarning, stacklevel=2)
+            warnings.warn(_shortfall(job, runner.groups[0].carry, result), ConvergenceWarning, stacklevel=2)
     return result
+
+
+def _shortfall(job: Job, carry: Carry, result: Result) -> str:
+    """The warning for a run that missed its goal, with the likeliest cause."""
+    now = carry.last.report
+    tol = job.goal.tol
+    stalled = result.status == Status.STALLED
+    residual = f"gap {float(now.gap):.3g}" if math.isfinite(now.gap) else f"grad_norm {float(now.grad_norm):.3g}"
+    target = "the default tol" if tol is None else f"tol={tol:g}"
+    cause = job.solver().explain(carry.state, stopping.on_host(carry.stopping), now, tol, stalled)
+    ending = "stalled" if stalled else "out of steps"
+    return f"{ending} after {result.steps} steps at {residual}, short of {target}: {cause}"

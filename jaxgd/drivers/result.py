@@ -10,7 +10,7 @@ from jaxgd import plot
 from jaxgd._internals import is_tracer
 from jaxgd._tree import Node, Scalar, Tree, static
 from jaxgd.drivers.checkpoint import store
-from jaxgd.drivers.rows import Row
+from jaxgd.drivers.rows import CURVE_ROWS, Row
 from jaxgd.drivers.stopping import Status
 
 BAD_START = (
@@ -23,6 +23,9 @@ class Result(Node):
     """One run. It is a pytree, and under `vmap` each field gains leading axes.
 
     With `patience`, the fields from `params` to `gap`, `model_state` and `score` are those of the best row.
+
+    A run on batches that has a `score` makes no pass over its training rows. Its `value` and its metrics are means over
+    the batches since the row before, and `grad_norm` is the last batch's. `report_on=data` brings the passes back.
 
     Attributes:
         params: the point to ship (`eval_params`). After divergence, that of the last finite check.
@@ -37,8 +40,8 @@ class Result(Node):
         score: `score(params)`; without a `score`, the value.
         evaluations: the passes over the objective that the method and its stopping test took. A value, a value with
             its gradient, and a Hessian-vector product count one each. Reports that only fill the history do not.
-        batch_values: the objective on the training batch at each of `batch_steps`, for a run on minibatches with the
-            default history; else None. It is NaN beyond the run's end.
+        batch_values: the mean objective on the training batches from each of `batch_steps` to the next, for a run on
+            minibatches with the default history; else None. It is NaN beyond a lane's end.
         batch_steps: those steps.
     """
 
@@ -55,6 +58,7 @@ class Result(Node):
     evaluations: Scalar = None
     batch_values: Any = None
     batch_steps: tuple[int, ...] = static(default=())
+    _log: Any = None  # the means so far, from which a run goes on as if this one had not ended
 
     def __repr__(self) -> str:
         if is_tracer(self.value) or np.shape(self.value) or not hasattr(self.value, "dtype"):
@@ -69,14 +73,14 @@ class Result(Node):
     def plot(self, name: str = "value", ax: Any = None) -> Any:
         """Draw a column of the history against the step, and return the matplotlib axes.
 
-        Where a run on minibatches has few values on all the rows, those of its training batches fill in the curve.
+        Where a run on minibatches has few rows of history, its `batch_values` fill in the curve.
         """
         if name == "value" and self._needs_batch_values() and not np.ndim(self.value):
             return plot.batches(self.history, self.batch_steps, self.batch_values, ax=ax)
         return plot.history(self.history, name, ax=ax)
 
     def _needs_batch_values(self) -> bool:
-        return self.batch_values is not None and int(np.max(self.steps)) <= self.batch_steps[-1]
+        return bool(self.batch_steps) and np.shape(self.history["step"])[-1] < CURVE_ROWS
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this to a folder, for `jaxgd.load`. It replaces an earlier `save` there, and nothing else."""

@@ -1,6 +1,5 @@
 """Rows of history: when they are due, and where they go in a table."""
 
-import functools
 from typing import Any
 
 import jax
@@ -12,15 +11,21 @@ Row = dict[str, Any]
 
 ROWS = 128  # a default history has up to this many intervals
 CURVE_ROWS = 32  # a history with so many rows is a curve by itself
-SAMPLES_PER_DOUBLING = 8  # of the steps, for the values of training batches
-LEAST_SAMPLE_SPACING = 8  # steps: a value costs a third of a step
+LEAST_ROWS = 8  # the intervals, at least, of a default history that has means over the batches
 
 
 def spacing_at(t: Scalar, first: Scalar) -> Scalar:
     """The steps between checks on the way to step t: `first`, doubled whenever there would be over `ROWS` of them."""
     if isinstance(t, int):
         return first << (max(t - 1, 0) // first // ROWS).bit_length()
-    return first << (32 - jax.lax.clz(_quotient(jnp.maximum(t - 1, 0), first) >> ROWS.bit_length() - 1))
+    full_histories = _quotient(_quotient(jnp.maximum(t - 1, 0), first), ROWS)
+    bit_length = 32 - jax.lax.clz(full_histories)
+    return first << bit_length
+
+
+def spacing_of_means(spacing: int, steps: int) -> int:
+    """The first rows' `spacing`, or a power of two that gives `LEAST_ROWS` of them. So longer runs share those rows."""
+    return min(spacing, 1 << max((steps // LEAST_ROWS).bit_length() - 1, 0))
 
 
 def slot(t: Scalar, every: Scalar) -> Scalar:
@@ -38,20 +43,6 @@ def _quotient(t: jax.Array, every: Scalar) -> jax.Array:
     return jax.lax.div(t.astype(jnp.uint32), jnp.asarray(every, jnp.uint32)).astype(jnp.int32)
 
 
-@functools.cache
-def sampled_steps(spacing: int, block: int) -> tuple[int, ...]:
-    """The steps whose batch values fill in a plot, while checks every `spacing` steps are too few for a curve.
-
-    Once they are a `block` apart they are multiples of it, so that they cut no more blocks short.
-    """
-    steps = [0]
-    while steps[-1] < min(CURVE_ROWS * spacing, 2**30):
-        last = steps[-1]
-        gap = max(2 ** last.bit_length() // (2 * SAMPLES_PER_DOUBLING), LEAST_SAMPLE_SPACING)
-        steps.append(last + gap if gap < block else (last + gap) // block * block)
-    return tuple(steps)
-
-
 def join_columns(row: Row, more: Any, who: str) -> Row:
     if not isinstance(more, dict) or more.keys() & row.keys():
         got = list(more) if isinstance(more, dict) else type(more).__name__
@@ -66,14 +57,9 @@ def blank(dtype: Any) -> Scalar:
     return -1 if jnp.issubdtype(dtype, jnp.signedinteger) else 0
 
 
-def blank_rows(row: Row, count: int, nan: bool) -> Row:
-    """`count` empty rows like `row`. Without `nan` they hold 0 in its place, so that `jax_debug_nans` lets them by."""
-
-    def column(x: Any) -> jax.Array:
-        fill = blank(x.dtype) if nan or not jnp.issubdtype(x.dtype, jnp.inexact) else 0
-        return jnp.full((count, *x.shape), fill, x.dtype)
-
-    return jax.tree.map(column, row)
+def blank_rows(row: Row, count: int) -> Row:
+    """`count` empty rows like `row`."""
+    return jax.tree.map(lambda x: jnp.full((count, *x.shape), blank(x.dtype), x.dtype), row)
 
 
 def write_row(rows: Row, row: Row, index: Scalar) -> Row:

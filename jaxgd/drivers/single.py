@@ -1,6 +1,6 @@
-"""The one lane of `minimize`, driven from the host."""
+"""The one lane of `minimize`: where it starts, and what it returns."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,60 +8,102 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._internals import is_tracer
-from jaxgd._tree import Scalar, Tree, load_keys, real_dtype
-from jaxgd.drivers import stopping
-from jaxgd.drivers.arguments import Options
+from jaxgd._tree import Scalar, Tree, load_keys
+from jaxgd.drivers import losses, stopping
+from jaxgd.drivers.carry import Carry, Snapshot
 from jaxgd.drivers.checkpoint.names import fitted
 from jaxgd.drivers.compile import Compiler
-from jaxgd.drivers.host import devices, runner
-from jaxgd.drivers.host.history import History, check_size
-from jaxgd.drivers.host.runner import Group, Runner
-from jaxgd.drivers.job import Job, Point, Run
+from jaxgd.drivers.host import devices
+from jaxgd.drivers.host import runner as runners
+from jaxgd.drivers.host.groups import Group, Places
+from jaxgd.drivers.host.history import History
+from jaxgd.drivers.host.runner import Runner
+from jaxgd.drivers.job import Job
+from jaxgd.drivers.options import Options
 from jaxgd.drivers.result import Result
-from jaxgd.drivers.rows import Row, slot
+from jaxgd.drivers.rows import Row
 from jaxgd.drivers.start import Start
-from jaxgd.drivers.stopping import Status, Watch
+from jaxgd.drivers.stopping import Status
 from jaxgd.solvers.base import Report
 from jaxgd.tracing.calls import Packed
 from jaxgd.tracing.functions import reveal
 
 
-def result_of(job: Job, run: Run, history: Row, steps: Scalar, status: Scalar, evaluations: Scalar) -> Result:
-    shown = run.shown
-    return Result(
-        params=reveal(job.objective.view(shown.report.params)),
-        value=shown.report.value,
-        grad_norm=shown.report.grad_norm,
-        gap=shown.report.gap,
-        steps=steps,
-        status=status,
-        history=history,
-        state=run.state,
-        model_state=load_keys(shown.model_state),
-        score=shown.score,
-        evaluations=evaluations,
-    )
+class OneLane:
+    """The `Layout` of a single run: one group, whose arrays have no axes for lanes."""
+
+    shape: tuple[int, ...] = ()
+
+    def __init__(self, job: Job, params: Tree) -> None:
+        self.job = job
+        self.packed = Packed(job)
+        self.is_sharded = devices.is_sharded((self.packed.arrays, params))
+
+    def split(self, trees: list[Tree], chosen: Any = None) -> Iterator[tuple[Packed, Places, Tree]]:
+        yield self.packed, (), trees[0]
+
+    def join(self, parts: list[tuple[Places, Tree]]) -> list[Tree]:
+        return [parts[-1][1]]
+
+    def restored(self, carries: list[Carry], position: dict[str, Any]) -> list[Group]:
+        return [Group(self.packed, (), carries[0]).holding(carries[0])]
+
+    def by_family(self, table: Tree) -> list[Tree]:
+        return [table]
+
+    def from_result(self, fields: Tree) -> Tree:
+        return fields
+
+    def labels(self, lane: tuple[int, ...]) -> dict[str, Any]:
+        return {}
 
 
-def with_batch_values(result: Result, job: Job, run: Run) -> Result:
-    """`result` with the values of the training batches that each lane reached."""
-    if run.batch_values is None:
-        return result
-    reached = np.array(job.sampled_steps) < np.array(run.last.step)[..., None]
-    return result.replace(batch_values=np.where(reached, run.batch_values, np.nan), batch_steps=job.sampled_steps)
+def runner_for(compiler: Compiler, options: Options, job: Job, start: Start, earlier: Result | None) -> Runner:
+    """A runner whose lane stands at `start`, or where the `earlier` run ended."""
+    layout = OneLane(job, start.params)
+    outline = compiler.describe(Job.outline, layout.packed, start.params, start.model_state).shapes
+    runner = Runner(compiler, options, layout, outline, 0 if earlier is None else int(earlier.steps))
+    begin: Any = runners.start
+    arguments = start.params, start.model_state
+    if earlier is not None:
+        begin, arguments = continued, continuation(compiler, layout.packed, earlier, start, outline.row)
+    if devices.is_sharded(start.params):
+        # Run op by op, `init` gives its zeros the sharding of the parameters. Compiled, it would replicate them.
+        carry = devices.copied(jax.tree.map(jnp.asarray, begin(job, *arguments)))
+        runner.groups = [Group(layout.packed, (), carry)]
+    else:
+        runner.groups = runner.started([arguments], begin=begin)
+    if earlier is not None:
+        _inherit(runner, earlier)
+    return runner
 
 
-def row_outline(job: Job, params: Tree, model_state: Tree) -> Row:
-    """A row of a lane's history, for its shapes."""
-    value = jnp.zeros((), real_dtype(params))
-    score = job.score_at(params, model_state, value)
-    return job.row(Point(jnp.int32(0), Report(params, value, value, value), model_state, score))
+def _inherit(runner: Runner, earlier: Result) -> None:
+    """Take over the earlier run's history, and its means so far."""
+    history = runner.history
+    history.told[()] = runner.t
+    history.widen(runner.every(min(runner.t + 1, runner.end)))
+    history.inherit(earlier.history)
+    (group,) = runner.groups
+    if (template := group.carry.log) is None:
+        return
+    steps = np.asarray(earlier.history["step"])
+    steps = steps[steps >= 0]
+    row_is_as_before = history.before is None and np.all(steps[-2:-1] % history.every == 0)
+    log = fitted(earlier._log, template) if row_is_as_before or template.means.row is None else None
+    if log is None:
+        last_row = jax.tree.map(lambda x: np.asarray(x)[len(steps) - 1], earlier.history)
+        open_steps = runner.t % history.every if history.before is None else 0
+        log = losses.rebuilt(template, runner.t, last_row, open_steps, earlier.batch_steps, earlier.batch_values)
+    runner.groups = [group._replace(carry=group.carry._replace(log=jax.tree.map(devices.beside, log, template)))]
 
 
-def continued(job: Job, state: Tree, params: Tree, first_row: Any, best: Point | None) -> Run:
+def continued(job: Job, state: Tree, params: Tree, first_row: Any, best: Snapshot | None) -> Carry:
     """The carry that goes on from an earlier run's state."""
-    run = job.go_on(state, params, first_row)
-    return run if best is None else run._replace(best=jax.tree.map(lambda x, old: x.astype(old.dtype), best, run.best))
+    carry = job.resume(state, params, first_row)
+    if best is None:
+        return carry
+    return carry._replace(best=jax.tree.map(lambda x, old: x.astype(old.dtype), best, carry.best))
 
 
 def continuation(compiler: Compiler, job: Packed, earlier: Result, start: Start, row: Row) -> tuple[Any, ...]:
@@ -70,7 +112,7 @@ def continuation(compiler: Compiler, job: Packed, earlier: Result, start: Start,
         raise ValueError("x0 is a Result that cannot go on, as it diverged or holds many runs: start from its params")
     if jax.tree.structure(row) != jax.tree.structure(earlier.history):
         raise ValueError(f"record must keep the columns {list(earlier.history)} of the Result x0; got {list(row)}")
-    template = compiler.describe(runner.start, job, start.params, start.model_state).shapes
+    template = compiler.describe(runners.start, job, start.params, start.model_state).shapes
     state = fitted(earlier.state, template.state)
     if state is None:
         raise ValueError(
@@ -81,74 +123,37 @@ def continuation(compiler: Compiler, job: Packed, earlier: Result, start: Start,
     return state, start.params, first_row, None if template.best is None else _best_of(earlier, start)
 
 
-def _best_of(earlier: Result, start: Start) -> Point:
+def _best_of(earlier: Result, start: Start) -> Snapshot:
     """The earlier run's point, as the row to beat. A run that had stopped gets its whole patience again."""
     steps = jnp.asarray(earlier.history["step"])
     its_row = steps[jnp.argmax(earlier.history["score"] == earlier.score)]
     step = jnp.where(earlier.status == Status.STOPPED, earlier.steps, its_row)
     report = Report(start.params, earlier.value, earlier.grad_norm, earlier.gap)
-    return Point(step, report, start.model_state, earlier.score)
+    return Snapshot(step, report, start.model_state, earlier.score)
 
 
-class Single(Runner):
-    def __init__(self, compiler: Compiler, options: Options, job: Job, start: Start, earlier: Result | None) -> None:
-        self.job = job
-        self.packed = Packed(job)
-        row = compiler.describe(row_outline, self.packed, start.params, start.model_state).shapes
-        super().__init__(compiler, options, job, row, ())
-        self.sharded = devices.is_sharded((self.packed.arrays, start.params))
-        self.earlier_evaluations = 0
-        begin: Callable[..., Run] = runner.start
-        arguments = start.params, start.model_state
-        if earlier is not None:
-            begin = continued
-            arguments = continuation(compiler, self.packed, earlier, start, row)
-            self._inherit(earlier)
-        check_size(row, slot(self.end, self.every(self.end)) + 1, 1, self.every(self.end))
+def result_of(job: Job, carry: Carry, history: Row, steps: Scalar, status: Scalar, evaluations: Scalar) -> Result:
+    shown = carry.shown
+    figures = {"value": shown.report.value, "gap": shown.report.gap, "score": shown.score}
+    if carry.best is None and (is_tracer(status) or status == Status.DIVERGED):  # it has no value to compare
+        figures = {name: jnp.where(status == Status.DIVERGED, jnp.inf, x) for name, x in figures.items()}
+    return Result(
+        params=reveal(job.objective.view(shown.report.params)),
+        grad_norm=shown.report.grad_norm,
+        steps=steps,
+        status=status,
+        history=history,
+        state=carry.state,
+        model_state=load_keys(shown.model_state),
+        evaluations=evaluations,
+        **figures,
+    )
 
-        if devices.is_sharded(start.params):
-            # Run op by op, `init` gives its zeros the sharding of the parameters. Compiled, it would replicate them.
-            run = devices.copied(jax.tree.map(jnp.asarray, begin(job, *arguments)))
-        else:
-            program = compiler.compile(begin, self.packed, *arguments)
-            if not self.sharded:
-                self.prepare(Group(self.packed, program.shapes), program)
-            run = program(self.packed, *arguments)
-        if earlier is not None and run.batch_values is not None:
-            known = earlier.batch_values if earlier.batch_steps == job.sampled_steps else np.nan
-            values = np.broadcast_to(known, run.batch_values.shape).astype(run.batch_values.dtype)
-            run = run._replace(batch_values=devices.beside(values, run.batch_values))
-        self.groups = [Group(self.packed, run)]
 
-    def _inherit(self, earlier: Result) -> None:
-        self.t = int(earlier.steps)
-        self.end += self.t
-        self.told[()] = self.t
-        self.earlier_evaluations = int(earlier.evaluations)
-        self.history.widen(self.every(self.t))
-        self.history.inherit(earlier.history)
-
-    def watch(self) -> Watch:
-        return Watch(*np.array(self.groups[0].run.watch))
-
-    def result(self, groups: list[Group], history: History) -> Result:
-        run = groups[0].run
-        steps = max(int(run.last.step), 0)
-        status = Status(int(self.final_status(run)))
-        if status == Status.DIVERGED and not self.options.to_minimum:
-            history.widen(self.every(self.end))  # so that its rows do not depend on where the chunks ended
-        judging = stopping.evaluations(Watch(*np.array(run.watch)))
-        evaluations = self.earlier_evaluations + int(run.evaluations) + int(judging)
-        result = result_of(self.job, run, history.final(np.asarray(steps)), steps, status, evaluations)
-        return with_batch_values(result, self.job, run)
-
-    def carries(self) -> list[Run]:
-        return [self.groups[0].run]
-
-    def restore(self, carries: list[Run], position: dict[str, Any]) -> None:
-        (group,) = self.groups
-        self.told[()] = carries[0].last.step
-        self.groups = [group.holding(jax.tree.map(devices.beside, carries[0], group.run))]
-
-    def each_lane(self, f: Callable[..., Tree], trees: list[tuple[Tree, ...]]) -> list[Tree]:
-        return [self.compiler.run(f, self.packed, *trees[0])]
+def eager_result(job: Job, earlier: Result | None, groups: list[Group], history: History) -> Result:
+    carry = groups[0].carry
+    steps = max(int(carry.last.step), 0)
+    evaluations = int(carry.evaluations) + int(stopping.on_host(carry.stopping).evaluations)
+    evaluations += 0 if earlier is None else int(earlier.evaluations)
+    result = result_of(job, carry, history.final(np.asarray(steps)), steps, Status(int(carry.status)), evaluations)
+    return result.replace(_log=carry.log, **losses.batch_values([carry.log], lambda parts: parts[0]))

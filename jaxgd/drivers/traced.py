@@ -8,15 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._tree import Node, Scalar, Tree, static
-from jaxgd.drivers import loop, single, stopping
-from jaxgd.drivers.arguments import Options
+from jaxgd.drivers import loop, single
+from jaxgd.drivers.carry import Carry
 from jaxgd.drivers.compile import Compiler
 from jaxgd.drivers.host.history import check_size
-from jaxgd.drivers.job import Job, Run
+from jaxgd.drivers.job import Block, Job, Moment
+from jaxgd.drivers.options import Options
 from jaxgd.drivers.result import Result
 from jaxgd.drivers.rows import Row, blank_rows, slot, spacing_at, write_row
+from jaxgd.drivers.schedule import first_spacing
 from jaxgd.drivers.start import Start
-from jaxgd.drivers.stopping import RUNNING, Status, Watch
+from jaxgd.drivers.stopping import RUNNING, Status
+from jaxgd.solvers.base import StoppingState
 from jaxgd.solvers.implicit import differentiable, with_derivative
 from jaxgd.solvers.optax import has_optax_search
 from jaxgd.tracing.calls import Packed
@@ -35,12 +38,12 @@ def run_traced(compiler: Compiler, options: Options, job: Job, start: Start, ear
             raise ValueError(f"{name} needs an eager call, outside jit, vmap and grad")
     if options.feeder is not None:
         raise ValueError("data can be an iterator only in an eager call, outside jit, vmap and grad; pass arrays")
-    job = job.replace(sampled_steps=())
+    job = job.replace(observers=job.observers.replace(has_batch_values=False))
     packed = Packed(job)
-    solver = job.solver(job.objective.replace(model_state=start.model_state))
-    steps = solver.budget if options.steps is None else options.steps
-    every = options.record_every or spacing_at(steps, job.goal.spacing)
-    row = compiler.describe(single.row_outline, packed, start.params, start.model_state).shapes
+    traits = job.solver(job.objective).traits
+    steps = traits.budget if options.steps is None else options.steps
+    every = options.record_every or spacing_at(steps, first_spacing(job, steps, None))
+    row = compiler.describe(Job.outline, packed, start.params, start.model_state).shapes.row
     check_size(row, slot(steps, every) + 1, 1, every)
 
     beginning = (
@@ -50,58 +53,63 @@ def run_traced(compiler: Compiler, options: Options, job: Job, start: Start, ear
     )
     arguments = Length(steps, every), beginning, None if earlier is None else jnp.int32(earlier.steps)
     whole = compiler.inline(_whole_run, packed, *arguments)
-    unrolls = not job.goal.to_minimum and solver.unrolls
-    if unrolls and not solver.adapts:
-        run, history = whole(packed, *arguments)
+    unrolls = not job.goal.to_minimum and traits.unrolls
+    if unrolls and not traits.adapts:
+        carry, history = whole(packed, *arguments)
     else:
-        run, history = whole.as_constant(packed, *arguments)
+        carry, history = whole.as_constant(packed, *arguments)
 
         def unrolled() -> tuple[Tree, jax.Array]:
             call = whole.by_forward_mode if has_optax_search(whole.shapes[0].state) else whole
             return call(packed, *arguments)[0].shown.report[:2]
 
-        run = _with_derivatives(job, run, unrolled if unrolls else None)
+        carry = _with_derivatives(job, carry, unrolled if unrolls else None)
 
-    evaluations = run.evaluations + jnp.uint32(stopping.evaluations(Watch(*jax.lax.stop_gradient(run.watch))))
+    evaluations = carry.evaluations + jnp.uint32(StoppingState(*jax.lax.stop_gradient(carry.stopping)).evaluations)
     if earlier is not None:
         evaluations += jnp.uint32(earlier.evaluations)
         repeated = 0 if job.goal.to_minimum else 1  # to `tol`, the first row is the start only until a check follows
         history = jax.tree.map(lambda old, new: jnp.concatenate([old, new[repeated:]]), earlier.history, history)
-    return single.result_of(job, run, history, jnp.maximum(run.last.step, 0), run.status, evaluations)
+    return single.result_of(job, carry, history, jnp.maximum(carry.last.step, 0), carry.status, evaluations)
 
 
-def _whole_run(job: Job, length: Length, beginning: tuple[Any, ...], t: jax.Array | None) -> tuple[Run, Row]:
+def _whole_run(job: Job, length: Length, beginning: tuple[Any, ...], t: jax.Array | None) -> tuple[Carry, Row]:
     """The run from its start, or from step t of an earlier one."""
-    run = job.start(*beginning) if t is None else single.continued(job, *beginning)
-    row = jax.eval_shape(job.row, run.last)
+    carry = job.start(*beginning) if t is None else single.continued(job, *beginning)
+    row = jax.eval_shape(job.outline, carry.last.report.params, carry.last.model_state).row
     rows = slot(length.steps, length.every) + 1
     first = jnp.int32(0) if t is None else t
     if not job.goal.to_minimum:
-        return _advance_by_scans(job, run, blank_rows(row, rows, nan=True), first, length)
-    clock = loop.Clock(first, first + length.steps, True, jnp.array(True), length.every, job.goal.spacing)
-    return loop.advance(job, run, blank_rows(row, rows + (t is not None), nan=True), clock, None)
+        return _unrolled(job, carry, blank_rows(row, rows), first, length)
+    span = loop.Span(first, first + length.steps, 1, Status.OUT_OF_STEPS, length.every, job.goal.spacing)
+    return loop.advance(job, carry, blank_rows(row, rows + (t is not None)), span, None)
 
 
-def _advance_by_scans(job: Job, run: Run, rows: Row, first: jax.Array, length: Length) -> tuple[Run, Row]:
-    """The steps and checks of `loop.advance`, in loops of known length, so that `grad` goes through them."""
+def _unrolled(job: Job, carry: Carry, rows: Row, first: jax.Array, length: Length) -> tuple[Carry, Row]:
+    """The job's steps and checks in scans, since `grad` cannot go back through the `while_loop` of `loop.advance`."""
 
     @jax.jit  # so that the first check, the last, and those between share one trace
-    def check(run: Run, rows: Row, done: Scalar) -> tuple[Run, Row]:
-        run, row = job.check(run, first + done, length.every, True, done == length.steps)
-        return run, write_row(rows, row, slot(done, length.every))
+    def check(carry: Carry, rows: Row, done: Scalar) -> tuple[Carry, Row]:
+        ending = jnp.where(done == length.steps, Status.FINISHED, RUNNING)
+        carry, row = job.check(carry, Moment(first + done, length.every, True, ending))
+        return carry, write_row(rows, row, slot(done, length.every))
 
-    def segment(carry: tuple[Run, Row], done: Scalar, count: int) -> tuple[Run, Row]:
-        def block(run: Run, offset: Scalar, count: int) -> Run:
-            return job.steps(run, first + done + offset, count, None)
+    def segment(both: tuple[Carry, Row], done: Scalar, total: int) -> tuple[Carry, Row]:
+        def block(carry: Carry, offset: Scalar, count: int) -> Carry:
+            return job.take_steps(carry, Block(first + done + offset, count, ends_row=offset + count == total), None)
 
-        def steps(run: Run) -> Run:
-            return _in_pieces(count, job.block, block, run)
+        def steps(carry: Carry) -> Carry:
+            return _in_pieces(total, job.block, block, carry)
 
-        run, rows = carry
-        run = steps(run) if job.patience is None else jax.lax.cond(run.status == RUNNING, steps, lambda run: run, run)
-        return check(run, rows, jnp.int32(done + count))
+        carry, rows = both
+        carry = (
+            steps(carry)
+            if carry.best is None
+            else jax.lax.cond(carry.status == RUNNING, steps, lambda carry: carry, carry)
+        )
+        return check(carry, rows, jnp.int32(done + total))
 
-    return _in_pieces(length.steps, length.every, segment, check(run, rows, jnp.int32(0)))
+    return _in_pieces(length.steps, length.every, segment, check(carry, rows, jnp.int32(0)))
 
 
 def _in_pieces(total: int, size: int, body: Callable[[Tree, Scalar, int], Tree], carry: Tree) -> Tree:
@@ -112,26 +120,26 @@ def _in_pieces(total: int, size: int, body: Callable[[Tree, Scalar, int], Tree],
     return body(carry, whole * size, rest) if rest else carry
 
 
-def _with_derivatives(job: Job, run: Run, unrolled: Callable[[], Any] | None) -> Run:
+def _with_derivatives(job: Job, carry: Carry, unrolled: Callable[[], Any] | None) -> Carry:
     """Give the run's outputs a minimiser's derivatives if it got there; else the `unrolled` ones, or NaN.
 
     A line search that has arrived takes any step, however long, so that derivatives through its steps blow up.
     """
-    report = run.shown.report
-    solved = run.status == Status.CONVERGED
+    report = carry.shown.report
+    solved = carry.status == Status.CONVERGED
     if not job.goal.to_minimum:
         fixed: Job = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x, job)
-        arrived = stopping.has_arrived(fixed.solver_at(run.state), run.state, Watch(*run.watch), run.last.report)
-        solved = (run.status == Status.FINISHED) & arrived
-    solved &= run.shown.step == run.last.step
+        arrived = fixed.solver().has_arrived(carry.state, StoppingState(*carry.stopping), carry.last.report)
+        solved = (carry.status == Status.FINISHED) & arrived
+    solved &= carry.shown.step == carry.last.step
     implicit = functools.partial(
-        differentiable, job.bound(run.shown.model_state), job.prox, report.params, report.value
+        differentiable, job.objective_with(carry.shown.model_state), job.method.prox, report.params, report.value
     )
     if unrolled is None:
         params, value = implicit(solved)
     else:
         either = jax.lax.cond(solved, lambda: implicit(True), unrolled)
         params, value = with_derivative(report[:2], either, jnp.ones(()))
-    score = with_derivative(run.shown.score, job.score_at(params, run.shown.model_state, value), jnp.ones(()))
-    shown = run.shown._replace(report=report._replace(params=params, value=value), score=score)
-    return run._replace(last=shown) if run.best is None else run._replace(best=shown)
+    score = with_derivative(carry.shown.score, job.score(params, carry.shown.model_state, value), jnp.ones(()))
+    shown = carry.shown._replace(report=report._replace(params=params, value=value), score=score)
+    return carry._replace(last=shown) if carry.best is None else carry._replace(best=shown)

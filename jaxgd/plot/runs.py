@@ -61,14 +61,14 @@ def history(history: Mapping[str, Any], name: str = "value", ax: Any = None) -> 
 
 
 def batches(rows: Mapping[str, Any], steps: Any, values: Any, ax: Any = None) -> Any:
-    """The values of the training batches at `steps` as a curve, and those of a history, on all the rows, as dots."""
+    """The values of the training batches at `steps` as a curve, and those of a history as dots."""
     ax = _axes(ax)
     values = np.asarray(values)
     reached = ~np.isnan(values)
     (curve,) = ax.plot(np.asarray(steps)[reached], values[reached], linewidth=1, alpha=0.6)
     (dots,) = ax.plot(rows["step"], rows["value"], "o", color=curve.get_color())
     ax.set(xlabel="step", ylabel="value", yscale=_scale(np.concatenate([values, rows["value"]])))
-    _legend(ax, [curve, dots], ["on the training batch", "on all the rows"])
+    _legend(ax, [curve, dots], ["training batches", "history"])
     return ax
 
 

@@ -1,1 +1,1 @@
-"""Private (init, step, report) triples: the adapter for optax, and methods that use a problem's structure."""
+"""The methods that the loop drives: any optax optimizer, the default one, and those of linear models."""

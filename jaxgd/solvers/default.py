@@ -4,16 +4,17 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxgd._tree import Scalar, Tree, precision, static, where
-from jaxgd.prox import ProxFn
+from jaxgd._tree import Scalar, Tree, precision, where
 from jaxgd.solvers import lbfgs, newton
-from jaxgd.solvers.base import Batch, Info, Report, Rest, Solver
+from jaxgd.solvers.base import Batch, Check, Info, Report, StoppingState, Traits
+from jaxgd.solvers.convergence import Trend
+from jaxgd.solvers.general import GeneralSolver
 from jaxgd.solvers.landscape import Landscape, on_mesh_of, ravel
 from jaxgd.solvers.lbfgs import LbfgsState
 from jaxgd.solvers.newton import NewtonState
-from jaxgd.solvers.objective import Objective
 from jaxgd.solvers.spectrum import DENSE_LIMIT
 from jaxgd.solvers.vectors import norm
+from jaxgd.solvers.verdict import Known
 
 SAME_ULPS = 64  # values this close come from the same objective, compiled in two ways
 
@@ -23,29 +24,17 @@ class DefaultState(NamedTuple):
     method: NewtonState | LbfgsState
 
 
-class DefaultSolver(Solver):
+class DefaultSolver(GeneralSolver):
     """Newton's method for few variables and L-BFGS for many, both blind to units. The prox must be separable."""
 
-    objective: Objective
-    prox: ProxFn | None
-    certifies: bool = static()  # whether this is a Problem with its own prox, so that its gap applies
-
     @property
-    def check_every(self) -> int:
-        return 1
-
-    @property
-    def certified(self) -> Scalar:
-        return self.objective.certified if self.certifies else False
-
-    @property
-    def report_evaluations(self) -> int:
-        return 0 if self.certified is False else 1
+    def traits(self) -> Traits:
+        return Traits(report_evaluations=0 if self.certified is False else 1)
 
     def _landscape(self, params: Tree) -> Landscape:
         return Landscape(self.objective, self.prox, params)
 
-    def init(self, x0: Tree) -> DefaultState:
+    def init(self, x0: Tree, model_state: Tree) -> DefaultState:
         with on_mesh_of(x0):
             landscape = self._landscape(x0)
             point = landscape.point(landscape.feasible(ravel(x0)))
@@ -54,7 +43,7 @@ class DefaultSolver(Solver):
 
     def resume(self, state: DefaultState) -> DefaultState:
         """What the method has learnt is kept only if it was under way, and the objective is as before."""
-        fresh = self.init(state.params)
+        fresh = self.init(state.params, None)
         old = state.method.point
         new = fresh.method.point
         eps = precision(state.params)
@@ -79,13 +68,17 @@ class DefaultSolver(Solver):
             gap = self.objective.evaluate(state.params)[2]
         return Report(state.params, point.value, norm(slope), gap)
 
-    def point(self, state: DefaultState) -> Tree:
-        return state.params
-
-    def rest(self, state: DefaultState) -> Rest:
+    def trend(self, state: DefaultState, memory: StoppingState, check: Check) -> tuple[StoppingState, Trend]:
+        """Both methods count their own idle steps."""
         method = state.method
-        if isinstance(method, NewtonState):
-            stuck = method.progress.idle >= newton.GIVE_UP_AFTER
-            return Rest(method.resting, stuck, method.point, method.scale, method.outlook)
-        stuck = method.progress.idle >= lbfgs.GIVE_UP_AFTER + method.count // 4
-        return Rest(method.resting, stuck, method.point, method.scale, None)
+        patience = newton.GIVE_UP_AFTER if isinstance(method, NewtonState) else lbfgs.GIVE_UP_AFTER + method.count // 4
+        return memory, Trend(moved=True, closer=True, stalled=method.progress.idle >= patience)
+
+    def ends_at_minimum(
+        self, state: DefaultState, memory: StoppingState, check: Check, trend: Trend
+    ) -> tuple[StoppingState, Scalar]:
+        """The method rests once further steps no longer shrink the decrease that it predicts."""
+        method = state.method
+        known = Known(method.point, method.scale, method.outlook if isinstance(method, NewtonState) else None)
+        memory, found = self.examine_curvature(state, memory, check, trend, method.resting, known)
+        return memory, found.at_minimum & method.resting

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._tree import Scalar, where
-from jaxgd.solvers.base import gradient_shrink
+from jaxgd.solvers.convergence import gradient_shrink
 from jaxgd.solvers.curvature import Outlook
 from jaxgd.solvers.implicit import with_derivative
 from jaxgd.solvers.landscape import Face, Landscape, Point

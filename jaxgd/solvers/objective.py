@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._checks import same_shapes
-from jaxgd._tree import Node, Scalar, Tree, is_none, like, load_keys, static, store_keys, wide
+from jaxgd._tree import Node, Scalar, Tree, is_none, like, load_keys, static, store_keys
 from jaxgd.problems import Problem
 from jaxgd.solvers.base import Batch
+from jaxgd.solvers.pieces import mean_over_pieces
 from jaxgd.tracing.functions import afresh, pick
 
 
@@ -47,10 +48,12 @@ class Objective(Node):
     view: View
     takes_key: bool = static(default=False)
     has_aux: bool = static(default=False)
+    has_model_state: bool = static(default=False)
     is_users_problem: bool = static(default=False)  # a Problem whose methods are the user's code
     rows: int | None = static(default=None)  # of the table that batches are drawn from
     batch_size: int | None = static(default=None)  # of the first step
     piece_rows: int | None = static(default=None)  # the most rows that are evaluated at once, outside a step
+    interleaves: bool = static(default=True)  # whether a piece takes every kth row, or rows that lie together
     settings: dict[str, Any] | None = None  # a lane's mapped numbers
     model_state: Tree = None
     reporting: Batch = Batch()
@@ -84,17 +87,18 @@ class Objective(Node):
         """What any of the user's functions may ask for by name."""
         return (self.settings or {}) | {"model_state": load_keys(self.model_state)}
 
-    def step_on(self, params: Tree, batch: Batch) -> tuple[jax.Array, Tree, Tree]:
-        """The value and the gradient on one step's batch, and the model's next state."""
+    def step_on(self, params: Tree, batch: Batch) -> tuple[Outputs, Tree]:
+        """The outputs and the gradient on one step's batch."""
         if self.problem is not None:
-            return *self.value_and_grad(params, batch), None
+            value, grad = self.value_and_grad(params, batch)
+            return Outputs(value, None, {}), grad
 
-        def value_and_state(params: Tree) -> tuple[jax.Array, Tree]:
+        def value_and_outputs(params: Tree) -> tuple[jax.Array, Outputs]:
             outputs = self._call(params, batch)
-            return outputs.value, outputs.model_state
+            return outputs.value, outputs
 
-        (value, model_state), grad = jax.value_and_grad(value_and_state, has_aux=True)(params)
-        return value, jax.tree.map(jnp.conj, grad), model_state
+        grad, outputs = jax.grad(value_and_outputs, has_aux=True)(params)
+        return outputs, jax.tree.map(jnp.conj, grad)
 
     def smooth(self, params: Tree, batch: Batch) -> jax.Array:
         """The objective less its prox's penalty."""
@@ -114,8 +118,13 @@ class Objective(Node):
     def value_and_grad(self, params: Tree, batch: Batch | None = None) -> tuple[jax.Array, Tree]:
         """Of `smooth`; by default on the reporting rows."""
         batch = batch or self.reporting
+
+        def on_piece(piece: Batch) -> tuple[jax.Array, Tree]:
+            outputs, grad = self.step_on(params, piece)
+            return outputs.value, grad
+
         if self.problem is None:
-            return self._mean(lambda piece: self.step_on(params, piece)[:2], batch)
+            return self._mean(on_piece, batch)
         value, grad = self._ask(_value_and_grad, params, batch.data)
         return value, jax.tree.map(jnp.conj, grad)
 
@@ -137,23 +146,11 @@ class Objective(Node):
 
     def _mean(self, f: Callable[[Batch], Tree], batch: Batch) -> Tree:
         """f(batch). A table of over `piece_rows` is taken a piece at a time, and the pieces count by their rows."""
-        size = self.piece_rows
-        if size is None or batch.data is None or (rows := len(jax.tree.leaves(batch.data)[0])) <= size:
+        if self.piece_rows is None or batch.data is None:
             return f(batch)
-
-        @jax.checkpoint
-        def share(piece: Tree) -> Tree:
-            weight = len(jax.tree.leaves(piece)[0]) / rows
-            return jax.tree.map(lambda x: weight * jnp.asarray(x, wide(x)), f(batch._replace(data=piece)))
-
-        def add(total: Tree, start: Scalar) -> tuple[Tree, None]:
-            piece = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), batch.data)
-            return jax.tree.map(jnp.add, total, share(piece)), None
-
-        rest = rows % size
-        head = jax.tree.map(lambda x: x[: rest or size], batch.data)
-        total = share(head) if rest else jax.tree.map(jnp.zeros_like, jax.eval_shape(share, head))
-        return jax.lax.scan(add, total, jnp.arange(rest, rows, size))[0]
+        return mean_over_pieces(
+            lambda rows: f(batch._replace(data=rows)), batch.data, self.piece_rows, self.interleaves
+        )
 
 
 def _certified(problem: Problem) -> Scalar:

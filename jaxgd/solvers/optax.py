@@ -9,14 +9,16 @@ from jax.tree_util import Partial
 
 from jaxgd._tree import Scalar, Tree, largest, load_keys, norm, precision, static, store_keys
 from jaxgd.optimizers import eval_params
-from jaxgd.optimizers.line_search import SearchState
+from jaxgd.optimizers.line_search import Backtracking, SearchState
 from jaxgd.optimizers.momentum import MomentumState
 from jaxgd.optimizers.points import find_states, prox_step
-from jaxgd.optimizers.rule import rule_of
+from jaxgd.optimizers.rule import rules_in
 from jaxgd.optimizers.wrappers import BestState
 from jaxgd.prox import Prox, ProxFn, penalty
-from jaxgd.solvers.base import Batch, Info, Report, Solver
-from jaxgd.solvers.objective import Objective
+from jaxgd.solvers.base import Batch, Check, Info, Report, Traits
+from jaxgd.solvers.general import GeneralSolver
+from jaxgd.solvers.objective import Objective, Outputs
+from jaxgd.tracing.functions import afresh
 
 VISIBLE_ULPS = 256  # a move of so many units in the last place is not lost in rounding
 OPTAX_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
@@ -28,37 +30,21 @@ class OptaxState(NamedTuple):
     model_state: Tree = None
 
 
-class OptaxSolver(Solver):
-    objective: Objective
+class OptaxSolver(GeneralSolver):
     optimizer: optax.GradientTransformation
-    prox: ProxFn | None
-    certifies: bool = static()  # whether this is a Problem with its own prox, so that its gap applies
     searches: bool = static()  # whether the optimizer has a line search
     random: bool = static()  # whether the gradients are noisy
 
-    @property
-    def check_every(self) -> int:
-        steps = 32 if self.certifies else 16  # a gap doubles the cost of a report
-        return steps // 2 if self.adapts else steps  # and a line search that of a step
+    cure = "leave optimizer out, as its steps may suit the scale of only some variables"
 
     @property
-    def adapts(self) -> bool:
-        return self.searches and not self.random
+    def traits(self) -> Traits:
+        adapts = self.searches and not self.random
+        steps = 32 if self.certifies else 16  # a gap doubles the cost of a report,
+        return Traits(check_every=steps // 2 if adapts else steps, adapts=adapts)  # and a line search that of a step
 
-    @property
-    def blind_start(self) -> bool:
-        return self.searches and self.prox is not None
-
-    @property
-    def certified(self) -> Scalar:
-        return self.objective.certified if self.certifies else False
-
-    @property
-    def report_evaluations(self) -> int:
-        return 1
-
-    def init(self, x0: Tree) -> OptaxState:
-        state = OptaxState(x0, store_keys(self.optimizer.init(x0)), self.objective.model_state)
+    def init(self, x0: Tree, model_state: Tree) -> OptaxState:
+        state = OptaxState(x0, store_keys(self.optimizer.init(x0)), model_state)
         if self.prox is None and prox_step(state.opt_state) is not None:
             raise ValueError(
                 "optimizer holds a prox inside a chain or wrapper: pass the same one as prox= too "
@@ -90,36 +76,43 @@ class OptaxSolver(Solver):
 
         if not any(map(is_injected, jax.tree.leaves(state.opt_state, is_leaf=is_injected))):
             return state.opt_state
-        return jax.tree.map(renewed, state.opt_state, self.init(state.params).opt_state, is_leaf=is_injected)
+        return jax.tree.map(renewed, state.opt_state, self.init(state.params, None).opt_state, is_leaf=is_injected)
 
-    def point(self, state: OptaxState) -> Tree:
-        return eval_params(state.opt_state, state.params)
+    def point(self, state: OptaxState) -> tuple[Tree, Tree]:
+        return eval_params(state.opt_state, state.params), state.model_state
 
-    def model_state(self, state: OptaxState) -> Tree:
-        return state.model_state
+    def objective_at(self, state: OptaxState) -> Objective:
+        return self.objective.replace(model_state=state.model_state)
+
+    def meets_tol(self, check: Check) -> jax.Array:
+        """Until a line search has made its first update, a gradient mapping rests on an untried step."""
+        starts_blind = self.searches and self.prox is not None
+        return super().meets_tol(check) & ((check.step > 0) | (not starts_blind))
 
     def step(self, state: OptaxState, batch: Batch) -> tuple[OptaxState, Info]:
-        objective = self.objective.replace(model_state=state.model_state)
+        objective = self.objective_at(state)
         hidden = self._hidden_prox(state)
         value_fn = Partial(_penalised, objective.for_batch(), hidden, batch)
 
-        def evaluate() -> tuple[jax.Array, Tree, Tree]:
-            value, grad, model_state = objective.step_on(state.params, batch)
-            return *_add_penalty(hidden, state.params, value, grad), model_state
+        def evaluate() -> tuple[Outputs, Tree]:
+            outputs, grad = objective.step_on(state.params, batch)
+            value, grad = _add_penalty(hidden, state.params, outputs.value, grad)
+            return outputs._replace(value=value), grad
 
-        value, grad, model_state = self._remembered(state, evaluate) if self._remembers_gradient(state) else evaluate()
-        extras: dict[str, Any] = {"value": value, "grad": grad, "value_fn": value_fn}
+        outputs, grad = self._remembered(state, evaluate) if self._remembers_gradient(state) else evaluate()
+        extras: dict[str, Any] = {"value": outputs.value, "grad": grad, "value_fn": value_fn}
         if find_states(state.opt_state, BestState):  # only then: optax's line searches refuse an unknown keyword
             extras["objective_fn"] = Partial(_penalised, objective, self.prox, objective.reporting)
         optimizer = optax.with_extra_args_support(self.optimizer)
         updates, opt_state = optimizer.update(grad, load_keys(state.opt_state), state.params, **extras)
 
-        new = OptaxState(optax.apply_updates(state.params, updates), store_keys(opt_state), model_state)
-        return new, Info(self._evaluations(state, new) + ("objective_fn" in extras))
+        new = OptaxState(optax.apply_updates(state.params, updates), store_keys(opt_state), outputs.model_state)
+        loss = outputs.value if hidden is self.prox else outputs.value + penalty(self.prox, state.params)
+        return new, Info(self._evaluations(state, new) + ("objective_fn" in extras), loss, outputs.metrics, grad)
 
     def report(self, state: OptaxState) -> Report:
-        x = self.point(state)
-        value, grad, gap = self.objective.replace(model_state=state.model_state).evaluate(x)
+        x, _ = self.point(state)
+        value, grad, gap = self.objective_at(state).evaluate(x)
         if not self.certifies:
             gap = jnp.full_like(value, jnp.inf)
         eta = prox_step(state.opt_state)
@@ -139,23 +132,24 @@ class OptaxSolver(Solver):
         is_fixed = not self.random and state.model_state is None
         return bool(links) and isinstance(links[-1], optax.ScaleByZoomLinesearchState) and is_real and is_fixed
 
-    def _remembered(self, state: OptaxState, evaluate: Any) -> tuple[jax.Array, Tree, Tree]:
+    def _remembered(self, state: OptaxState, evaluate: Any) -> tuple[Outputs, Tree]:
         search = state.opt_state[-1]
 
         def evaluated() -> tuple[jax.Array, Tree]:
-            value, grad, _ = evaluate()
-            return value.astype(search.value.dtype), grad
+            outputs, grad = evaluate()
+            return outputs.value.astype(search.value.dtype), grad
 
         value, grad = jax.lax.cond(jnp.isfinite(search.value), lambda: (search.value, search.grad), evaluated)
-        return value, grad, None
+        return Outputs(value, None, {}), grad
 
     def _evaluations(self, old: OptaxState, new: OptaxState) -> Scalar:
         """The gradient of one update, and the trials of its line search."""
         trials = sum(search.info.num_linesearch_steps for search in find_states(new.opt_state, OPTAX_SEARCHES))
         if self._remembers_gradient(old):
             return trials + jnp.isinf(old.opt_state[-1].value)
-        for search, moved in zip(*(_backtracking_states(state.opt_state) for state in (old, new)), strict=True):
-            shrink = getattr(getattr(rule_of(self.optimizer), "learning_rate", None), "shrink", 0.5)
+        before, after = (_backtracking_states(state.opt_state) for state in (old, new))
+        factors = afresh(_shrink_factors, self.optimizer, old.params) if before else []
+        for search, moved, shrink in zip(before, after, factors, strict=False):
             shrinkings = jnp.log(moved.step_size / search.search.trial) / jnp.log(shrink)
             trials += 1 + jnp.round(jax.lax.stop_gradient(shrinkings)).astype(jnp.int32)
         return 1 + trials
@@ -170,8 +164,14 @@ def has_optax_search(state: Tree) -> bool:
     return bool(find_states(state, OPTAX_SEARCHES))
 
 
-def _backtracking_states(opt_state: optax.OptState) -> list[MomentumState]:
+def _backtracking_states(opt_state: optax.OptState) -> list[Any]:
     return [state for state in find_states(opt_state, MomentumState) if state.search is not None]
+
+
+def _shrink_factors(optimizer: optax.GradientTransformation, params: Tree) -> list[Scalar]:
+    """The `shrink` of each backtracking search in an optimizer, however optax has wrapped it."""
+    rates = [getattr(rule, "learning_rate", None) for rule in rules_in(optimizer, params)]
+    return [rate.shrink for rate in rates if isinstance(rate, Backtracking)]
 
 
 def _penalised(objective: Objective, prox: ProxFn | None, batch: Batch, params: Tree) -> jax.Array:

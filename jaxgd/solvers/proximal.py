@@ -1,4 +1,4 @@
-"""A prox that couples variables: the default method under it, and what its steps still promise.
+"""What proximal steps still promise, under a prox that couples variables.
 
 Such a prox fixes the metric, so only the objective's scale is free.
 """
@@ -8,30 +8,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgd._tree import Tree
 from jaxgd.prox import ProxFn
 from jaxgd.solvers.curvature import Outlook
-from jaxgd.solvers.landscape import Landscape, Point, on_mesh_of, ravel
-from jaxgd.solvers.optax import OptaxSolver, OptaxState
+from jaxgd.solvers.landscape import Landscape, Point, ravel
 from jaxgd.solvers.vectors import finite, norm, ratio, sums
 
 RUNG = 8.0  # between the lengths of trial steps: the best of them has a third of the best gain at least
 VISIBLE_ULPS = 16  # a shorter move is the rounding of the prox
-
-
-class ProximalSolver(OptaxSolver):
-    """Restarted FISTA with backtracking, whose first trial suits the objective's scale."""
-
-    def init(self, x0: Tree) -> OptaxState:
-        """The first trial is about as long as x, or of length 1. It is a power of two, and so has no derivative."""
-        state = super().init(x0)
-        with on_mesh_of(x0):
-            length = norm(ravel(x0))
-            slope = norm(ravel(self.objective.value_and_grad(x0)[1]))
-        eta = jax.lax.stop_gradient(finite(ratio(jnp.where(length > 0, length, 1), slope)))
-        trial = jnp.ldexp(jnp.ones_like(eta), jnp.frexp(eta)[1])
-        search = state.opt_state.search._replace(trial=trial)
-        return state._replace(opt_state=state.opt_state._replace(search=search))
 
 
 class _Rung(NamedTuple):

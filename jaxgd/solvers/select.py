@@ -2,6 +2,7 @@
 
 import jax
 import optax
+from jax.tree_util import Partial
 
 from jaxgd.optimizers import averaged, backtracking, gd, nag
 from jaxgd.optimizers.rule import as_transformation, rule_of
@@ -9,11 +10,11 @@ from jaxgd.optimizers.svrg import Svrg
 from jaxgd.prox import ProxFn
 from jaxgd.solvers.base import Solver
 from jaxgd.solvers.default import DefaultSolver
+from jaxgd.solvers.fista import FistaSolver
 from jaxgd.solvers.landscape import is_separable
 from jaxgd.solvers.linear import structured_solver
 from jaxgd.solvers.objective import Objective
 from jaxgd.solvers.optax import OptaxSolver
-from jaxgd.solvers.proximal import ProximalSolver
 from jaxgd.solvers.svrg import svrg_solver
 
 
@@ -32,12 +33,11 @@ def make_solver(
 
     `random` says that the gradients are noisy, and `searches` that the optimizer has a line search.
     """
-    has_model_state = objective.model_state is not None
     certifies = objective.is_problem_with(prox)
     if optimizer is None and random:
         # The step only shrinks, until it suits every batch. Averaging, in which x0 has no weight, removes the noise.
-        optimizer = averaged(gd(backtracking(1024.0, grow=1.0)), weights=_step_count)
-    elif optimizer is None and has_model_state:  # no curvature is worth keeping while the objective moves
+        optimizer = averaged(gd(backtracking(1024.0, grow=1.0)), weights=Partial(_step_count))
+    elif optimizer is None and objective.has_model_state:  # no curvature is worth keeping while the objective moves
         optimizer = gd(backtracking())
     elif optimizer is None:
         if objective.problem is not None and certifies and (solver := structured_solver(objective.problem)):
@@ -45,10 +45,10 @@ def make_solver(
         if is_separable(prox, objective.view.dtypes):
             return DefaultSolver(objective, prox, certifies)
         fista = nag(backtracking(), restart=True, prox=prox)
-        return ProximalSolver(objective, fista, prox, certifies, True, False)
+        return FistaSolver(objective, prox, certifies, fista, searches=True, random=False)
     rule = rule_of(optimizer := as_transformation(optimizer))
     if isinstance(rule, Svrg):
         return svrg_solver(objective, rule, prox, certifies)
     if prox is not None and rule is not None:
         optimizer = rule.with_prox(prox).transformation()
-    return OptaxSolver(objective, optimizer, prox, certifies, searches or (rule is not None and rule.searches), random)
+    return OptaxSolver(objective, prox, certifies, optimizer, searches or (rule is not None and rule.searches), random)

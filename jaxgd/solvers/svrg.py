@@ -16,8 +16,9 @@ from jaxgd._tree import Scalar, Tree, like, norm, real_dtype, static
 from jaxgd.optimizers.rule import at
 from jaxgd.optimizers.svrg import Svrg
 from jaxgd.prox import ProxFn, penalty
-from jaxgd.solvers.base import Batch, Info, Report, Solver
+from jaxgd.solvers.base import Batch, Info, Report, Traits
 from jaxgd.solvers.control import rarely
+from jaxgd.solvers.general import GeneralSolver
 from jaxgd.solvers.objective import Objective
 from jaxgd.solvers.optax import mapping_norm
 
@@ -39,11 +40,8 @@ class SvrgState(NamedTuple):
     step_size: jax.Array  # the latest eta
 
 
-class SvrgSolver(Solver):
-    objective: Objective
+class SvrgSolver(GeneralSolver):
     rule: Svrg
-    prox: ProxFn | None
-    certifies: bool = static()  # whether this is a Problem with its own prox, so that its gap applies
     refreshes: bool = static(default=True)  # False for a block of steps in which the anchor stays
 
     @property
@@ -57,26 +55,11 @@ class SvrgSolver(Solver):
         return self.rule.period or self.steps_per_pass
 
     @property
-    def check_every(self) -> int:
-        return PASSES_PER_CHECK
+    def traits(self) -> Traits:
+        budget = min(max(Traits().budget, BUDGET_PASSES * self.steps_per_pass), MOST_STEPS)
+        return Traits(PASSES_PER_CHECK, budget, adapts=False)
 
-    @property
-    def budget(self) -> int:
-        return min(max(super().budget, BUDGET_PASSES * self.steps_per_pass), MOST_STEPS)
-
-    @property
-    def adapts(self) -> bool:
-        return False
-
-    @property
-    def certified(self) -> Scalar:
-        return self.objective.certified if self.certifies else False
-
-    @property
-    def report_evaluations(self) -> int:
-        return 1
-
-    def init(self, x0: Tree) -> SvrgState:
+    def init(self, x0: Tree, model_state: Tree) -> SvrgState:
         """The anchor's gradient is left to the first step."""
         start = jnp.zeros((), jnp.int32)
         anchor = Anchor(x0, optax.tree.zeros_like(x0), start)
@@ -100,7 +83,7 @@ class SvrgSolver(Solver):
         _, anchor, drift, _ = state
         if self.refreshes:
             anchor, drift = rarely(is_due, refresh, (anchor, drift))
-        _, grad = self.objective.value_and_grad(state.params, batch)
+        outputs, grad = self.objective.step_on(state.params, batch)
         _, grad_at_anchor = self.objective.value_and_grad(anchor.params, batch)
         g = jax.tree.map(lambda now, then, exact: (now - then) + exact, grad, grad_at_anchor, anchor.grad)
 
@@ -109,10 +92,8 @@ class SvrgSolver(Solver):
         if self.prox is not None:
             x = self.prox(x, eta)
         drift = jax.tree.map(lambda drift, x, w: drift + (x - w), drift, x, anchor.params)
-        return SvrgState(x, anchor, drift, eta), Info(evaluations=2 + is_due)
-
-    def point(self, state: SvrgState) -> Tree:
-        return state.params
+        loss = outputs.value + penalty(self.prox, state.params)
+        return SvrgState(x, anchor, drift, eta), Info(2 + is_due, loss, outputs.metrics, grad)
 
     def report(self, state: SvrgState) -> Report:
         x = state.params
@@ -135,9 +116,9 @@ def svrg_solver(objective: Objective, rule: Svrg, prox: ProxFn | None, certifies
             "svrg needs all the rows, to take their gradient at its anchor: give arrays as data, or a Problem that has "
             "rows, and a batch_size. With an iterator or a sampling function use sgd, and with no data gd"
         )
-    if objective.takes_key or objective.model_state is not None:
+    if objective.takes_key or objective.has_model_state:
         raise ValueError(
             "svrg needs an objective that stays the same from step to step, so it may take no key and no model_state: "
             "the gradient at its anchor would be that of another function. Use sgd"
         )
-    return SvrgSolver(objective, rule, prox, certifies)
+    return SvrgSolver(objective, prox, certifies, rule)

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jaxgd._tree import Scalar, Tree, largest, like
 from jaxgd.prox import ProxFn
 from jaxgd.solvers import spectrum
-from jaxgd.solvers.base import Rest
 from jaxgd.solvers.conjugate_gradients import conjugate_gradients
 from jaxgd.solvers.control import rarely
 from jaxgd.solvers.curvature import Outlook, equilibrate, hessian
@@ -53,6 +52,14 @@ class Past(NamedTuple):
         return (VANISHED_ULPS * eps) ** 2 * jnp.abs(self.first_value)
 
 
+class Known(NamedTuple):
+    """What a method has already learnt of the point that it reports."""
+
+    point: Point
+    scale: jax.Array  # of each variable, from the curvature
+    outlook: Outlook | None  # None if it has not solved Newton's system
+
+
 class Trials(NamedTuple):
     noise: jax.Array  # of the value
     lowest: jax.Array  # of the values along the outlook's directions
@@ -61,14 +68,19 @@ class Trials(NamedTuple):
 
 
 def examine(
-    objective: Objective, prox: ProxFn | None, params: Tree, past: Past, max_products: Scalar, rest: Rest | None = None
+    objective: Objective,
+    prox: ProxFn | None,
+    params: Tree,
+    past: Past,
+    max_products: Scalar,
+    known: Known | None = None,
 ) -> Verdict:
-    """The verdict on `params`. `rest` is what the solver already knows there."""
+    """The verdict on `params`. `known` is what the solver already knows there."""
     separable = is_separable(prox, [leaf.dtype for leaf in jax.tree.leaves(params)])
     landscape = Landscape(objective, prox if separable else None, params)
-    point = landscape.point(ravel(params)) if rest is None else rest.point
+    point = landscape.point(ravel(params)) if known is None else known.point
     if prox is None or separable:
-        verdict = _by_curvature(landscape, point, past, max_products, rest)
+        verdict = _by_curvature(landscape, point, past, max_products, known)
     else:
         verdict = _by_proximal_steps(landscape, prox, point, past, max_products)
     huge = float(jnp.finfo(point.x.dtype).max) ** HUGE
@@ -76,9 +88,9 @@ def examine(
     return verdict._replace(at_minimum=verdict.at_minimum & in_range)
 
 
-def _by_curvature(landscape: Landscape, point: Point, past: Past, max_products: Scalar, rest: Rest | None) -> Verdict:
+def _by_curvature(landscape: Landscape, point: Point, past: Past, max_products: Scalar, known: Known | None) -> Verdict:
     face = landscape.face(point)
-    outlook, evaluations = _outlook(landscape, point, face, past, max_products, rest)
+    outlook, evaluations = _outlook(landscape, point, face, past, max_products, known)
     trials = _try_values(landscape, point, face, outlook, past)
     rounding = NOISE_MARGIN * trials.noise
     at_rounding = (outlook.gain <= rounding) & (trials.lowest >= point.value - rounding)
@@ -115,13 +127,13 @@ def _has_vanished(point: Point, outlook: Outlook, at_origin: jax.Array, past: Pa
 
 
 def _outlook(
-    landscape: Landscape, point: Point, face: Face, past: Past, max_products: Scalar, rest: Rest | None
+    landscape: Landscape, point: Point, face: Face, past: Past, max_products: Scalar, known: Known | None
 ) -> tuple[Outlook, jax.Array]:
     """What the curvature promises, and the evaluations that it took to learn that."""
-    if rest is not None and rest.outlook is not None:
-        return rest.outlook, jnp.int32(0)
-    if rest is not None:
-        return _by_conjugate_gradients(landscape, point, face, rest.scale, max_products)
+    if known is not None and known.outlook is not None:
+        return known.outlook, jnp.int32(0)
+    if known is not None:
+        return _by_conjugate_gradients(landscape, point, face, known.scale, max_products)
     face, settling = _settle_on_sides(point, face, landscape.eps)
     height = jnp.abs(point.value) + jnp.abs(past.first_value)
     scale = jnp.ones_like(point.x)

@@ -18,12 +18,20 @@ from jaxgd.tracing.functions import Opaque, caller, reveal
 class Packed:
     """A job, split once into the arrays that a program takes and the objects that only tracing sees."""
 
-    def __init__(self, job: Tree) -> None:
+    def __init__(self, job: Tree, device: Any = None) -> None:
+        """`device` is where its programs run, if that is not for their arguments to say."""
         self.job = job
+        self.device = device
         leaves, structure = jax.tree.flatten(job)
         self.arrays = [leaf for leaf in leaves if not isinstance(leaf, Opaque)]
         self.objects = [leaf for leaf in leaves if isinstance(leaf, Opaque)]
         self.kind = structure, kinds(leaves)
+
+    def beside(self, tree: Tree) -> Tree:
+        """`tree` on this job's device, if it has one."""
+        if self.device is None:
+            return tree
+        return jax.tree.map(lambda x: x if isinstance(x, jax.Ref) else jax.device_put(x, self.device), tree)
 
     def holding(self, arrays: list[Any]) -> Tree:
         """The job with other arrays, such as tracers."""

@@ -131,6 +131,41 @@ def footprint(jaxpr: Any) -> int:
     return total
 
 
+def work(jaxpr: Any) -> int:
+    """About how many arithmetic operations a computation takes. A loop of unknown length counts as one turn."""
+    total = 0
+    for equation in jaxpr.eqns:
+        if bodies := _internals.inner_jaxprs(equation):
+            total += equation.params.get("length", 1) * sum(map(work, bodies))
+        else:
+            total += _terms(equation) * sum(math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars)
+    return total
+
+
+def _terms(equation: Any) -> int:
+    """How many numbers go into each number that an equation makes."""
+    if equation.primitive.name == "dot_general":
+        (contracted, _), _ = equation.params["dimension_numbers"]
+        return math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
+    if equation.primitive.name == "conv_general_dilated":
+        _, *summed = equation.params["dimension_numbers"].rhs_spec
+        return math.prod(equation.invars[1].aval.shape[axis] for axis in summed)
+    return 1
+
+
+def has_vector_products(jaxpr: Any) -> bool:
+    """Whether a computation multiplies by a vector, as a linear model does and a network on batches does not."""
+
+    def has_a_vector(equation: Any) -> bool:
+        contracted, batch = equation.params["dimension_numbers"]
+        return any(
+            math.prod(size for axis, size in enumerate(operand.aval.shape) if axis not in (*summed, *shared)) == 1
+            for operand, summed, shared in zip(equation.invars, contracted, batch, strict=True)
+        )
+
+    return any(has_a_vector(each) for each in equations(jaxpr) if each.primitive.name == "dot_general")
+
+
 def precision(jaxpr: Any) -> float:
     """The machine epsilon of the narrowest floats that a computation makes."""
     dtypes = {getattr(var.aval, "dtype", None) for equation in equations(jaxpr) for var in equation.outvars}

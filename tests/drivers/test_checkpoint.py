@@ -48,8 +48,8 @@ def test_more_steps_give_the_uninterrupted_result(job, tmp_path, monkeypatch):
 
 def test_saved_steps_are_not_run_again(tmp_path, monkeypatch):
     run(500, checkpoint=tmp_path)
-    starts, advance = [], Runner._advance
-    monkeypatch.setattr(Runner, "_advance", lambda self, *a, **k: starts.append(self.t) or advance(self, *a, **k))
+    starts, advance = [], Runner.advance
+    monkeypatch.setattr(Runner, "advance", lambda self, *a, **k: starts.append(self.t) or advance(self, *a, **k))
     run(600, checkpoint=tmp_path)
     assert min(starts) == 500
 

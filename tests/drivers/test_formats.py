@@ -36,8 +36,8 @@ def flat(result):
 @pytest.fixture
 def first_steps(monkeypatch):
     """The step from which each chunk starts."""
-    steps, call = [], Runner._call
-    monkeypatch.setattr(Runner, "_call", lambda self, *arguments: steps.append(self.t) or call(self, *arguments))
+    steps, call = [], Runner._run
+    monkeypatch.setattr(Runner, "_run", lambda self, *arguments: steps.append(self.t) or call(self, *arguments))
     return steps
 
 

@@ -13,7 +13,7 @@ from sklearn.linear_model import lasso_path
 
 import jaxgd
 from jaxgd import Status, gd, minimize, sweep
-from jaxgd.drivers.sweep import groups
+from jaxgd.drivers.sweep import widths
 from tests.drivers.common import DATA, SOLUTION, W0, X, Y, bowl, compiles_nothing, keep, squares
 
 GRID = {"learning_rate": [1e-4, 0.01, 0.1, 50.0], "momentum": [0.0, 0.9]}
@@ -122,7 +122,7 @@ def test_regularisation_path_matches_scikit_learn():
 
 def test_small_groups_give_the_same_lanes(monkeypatch):
     whole = runs()
-    monkeypatch.setattr(groups, "shape_of", lambda *_: groups.Shape(2, 3, turn=1))  # neither divides its axis
+    monkeypatch.setattr(widths, "shape_of", lambda *_: widths.Shape(2, 3, turn=1))  # neither divides its axis
     np.testing.assert_allclose(
         sweep(squares, init, jaxgd.sgd, GRID, seeds=[3, 7, 9], **OPTIONS).params, whole.params, atol=1e-4
     )
@@ -139,14 +139,16 @@ def test_groups_of_seeds_fit_memory(backend, monkeypatch):
     def plan(*arguments):
         with monkeypatch.context() as patch:
             patch.setattr(jax, "default_backend", lambda: backend)
-            patch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(memory_stats=lambda: None)])
+            patch.setattr(
+                jax, "local_devices", lambda **_: [types.SimpleNamespace(platform=backend, memory_stats=dict)]
+            )
             raise Planned(shape_of(*arguments))
 
-    shape_of = groups.shape_of
-    monkeypatch.setattr(groups, "shape_of", plan)
+    shape_of = widths.shape_of
+    monkeypatch.setattr(widths, "shape_of", plan)
     with pytest.raises(Planned) as planned:
         sweep(wide, np.ones(5000), gd(0.1), seeds=1000, steps=1)
-    assert 1 <= planned.value.args[0].seeds * 5000**2 * 4 <= groups.HOST_BYTES
+    assert 1 <= planned.value.args[0].seeds * 5000**2 * 4 <= widths.HOST_BYTES
 
 
 def test_iterator_feeds_every_lane():

@@ -5,6 +5,7 @@ import re
 import types
 import weakref
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -187,18 +188,26 @@ def test_lanes_are_single_runs_under_the_rbg_generator():
 
 
 @pytest.mark.parametrize("swept", [False, True])
-def test_steps_run_in_loops_of_known_length_on_a_donated_carry(swept):
+def test_an_accelerator_takes_a_rows_steps_in_one_loop_of_known_length_on_a_donated_carry(swept, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    jax.clear_caches()
     x0 = jnp.zeros(4)
-    options = {"data": (X, Y), "batch_size": 8, "steps": 300, "record_every": 100}
+    options = {"data": (X, Y), "batch_size": 8, "steps": 1250, "record_every": 500, "score": jnp.sum}
     with chunks_called() as chunks:
         if swept:
-            sweep(squares, x0, gd, {"learning_rate": [0.1, 0.2]}, **options)
+            found = sweep(squares, x0, gd, {"learning_rate": [0.1, 0.2]}, **options)[0, 0]
         else:
-            minimize(squares, x0, gd(0.1), **options)
+            found = minimize(squares, x0, gd(0.1), **options)
     program, (carry, *_) = chunks[0]
-    assert re.search(r'known_trip_count"?:\s*{"?n"?:\s*"100"', program.as_text())
-    assert program.as_text().partition("\n")[0].count("-alias") == len(jax.tree.leaves(carry))
+    lines = program.as_text().splitlines()
+    assert [re.findall(r"known_trip_count\W+n\W+(\d+)", line) for line in lines if " while(" in line] == [["500"], []]
+    assert sum(" conditional(" in line for line in lines) == 1
+    assert lines[0].count("-alias") == len(jax.tree.leaves(carry))
     assert not x0.is_deleted()
+
+    monkeypatch.undo()
+    jax.clear_caches()
+    chex.assert_trees_all_close(found.history, minimize(squares, x0, gd(0.1), **options).history, rtol=1e-3)
 
 
 @pytest.mark.parametrize("options", [{}, {"window_strides": (2, 1), "rhs_dilation": (1, 2), "feature_group_count": 2}])

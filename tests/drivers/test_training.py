@@ -10,7 +10,7 @@ import pytest
 
 import jaxgd
 from jaxgd import Status, gd, minimize, sweep
-from jaxgd.drivers import arguments
+from jaxgd.drivers import schedule
 from tests.drivers.common import DATA, W0, X, Y, assert_same, chunks_called, squares
 
 
@@ -131,8 +131,8 @@ def test_refusals(changes, message):
 def test_a_report_in_pieces_weighs_them_by_their_rows(monkeypatch):
     options = COUNTING | {"data": (X[:199], Y[:199]), "batch_size": 4, "steps": 10}
     at_once = minimize(counting, W0, gd(0.1), **options)
-    monkeypatch.setattr(arguments, "REPORT_BYTES", 1000)
-    monkeypatch.setattr(arguments, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(schedule, "REPORT_BYTES", 1000)
+    monkeypatch.setattr(schedule, "PIECE_BYTES", 1000)
     with chunks_called() as chunks:
         in_pieces = minimize(counting, W0, gd(0.1), **options)
     assert "f32[199]{0} fusion" not in chunks[0][0].as_text()

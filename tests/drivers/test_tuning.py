@@ -12,7 +12,7 @@ from sklearn.model_selection import ParameterSampler, PredefinedSplit
 
 import jaxgd
 from jaxgd import Status, gd, minimize, problems, sweep
-from jaxgd.drivers.arguments import Options
+from jaxgd.drivers.options import Options
 from jaxgd.drivers.sweep import folds
 from tests.drivers.common import DATA, W0, X, Y, assert_same, bowl, chunks_called, squares
 
@@ -59,7 +59,7 @@ def test_settings_may_change_shapes():
     assert runs.params is None
     assert [runs[i, 0].params.tolist() for i in (0, 1)] == [[7] * 2, [13] * 5]
     assert runs.best().params.shape == (2,)
-    assert runs.to_dataframe()[["score", "rows"]].to_numpy().tolist() == [[2, 200], [5, 200]]
+    assert runs.to_dataframe()[["score", "rows"]].to_numpy().tolist() == [[2, 3], [5, 4]]
     assert "rows" in str(runs)
 
 

@@ -16,11 +16,12 @@ import jax
 import numpy as np
 
 from jaxgd._tree import Tree
+from jaxgd.drivers.carry import Carry, Snapshot
 from jaxgd.drivers.checkpoint.digests import digest
 from jaxgd.drivers.checkpoint.store import Save
 from jaxgd.drivers.data.sources import Minibatches
 from jaxgd.drivers.host.runner import Runner
-from jaxgd.drivers.job import Job, Point, Run
+from jaxgd.drivers.job import Job
 from jaxgd.drivers.method import plain
 from jaxgd.drivers.rows import Row
 from jaxgd.drivers.stopping import RUNNING
@@ -38,11 +39,13 @@ class Saved(NamedTuple):
 
     step: int
     every: int
-    carries: list[dict[str, Tree]]  # for each family, the fields of its `Run`, with the watch as a dict
+    carries: list[dict[str, Tree]]  # for each family, the fields of its `Carry`, with `stopping` as a dict
     history: Row
     position: dict[str, Any]  # of a sweep: which settings are active, and which rungs lie behind
     needs_scores: bool  # whether the stored scores are not those of this run's `score`
     told: Any = None  # the step of each lane's last row that a callback has had
+    batch_steps: tuple[int, ...] = ()
+    batch_values: Any = None
 
 
 class Call(NamedTuple):
@@ -215,7 +218,7 @@ def migrate(save: Save, call: Call, runner: Runner, refusal: Callable[[str], Val
         raise another("optimizer's hyperparameters")
 
     # The method for noisy gradients is the only default that is as it was.
-    keeps_state = call.job.optimizer is not None or call.job.is_random
+    keeps_state = call.job.method.optimizer is not None or call.job.is_random
     carries = [_carry(lanes, template, keeps_state) for lanes, template in zip(families, templates, strict=True)]
     if any(carry is None for carry in carries):
         raise another("shapes of the parameters or of the optimizer's state")
@@ -318,8 +321,8 @@ def _optimizer_of(call: Call, mapped: list[str], setting: int) -> Any:
     return call.optimizer(**pick(values, signature.names or values))
 
 
-def _carry(lanes: Lanes, template: Run, keeps_state: bool) -> Any:
-    """The fields of a `Run`; None if the arrays do not fit."""
+def _carry(lanes: Lanes, template: Carry, keeps_state: bool) -> Any:
+    """The fields of a `Carry`; None if the arrays do not fit."""
 
     def filled(arrays: list[np.ndarray], like: Tree) -> Tree:
         leaves, structure = jax.tree.flatten(like)
@@ -332,10 +335,9 @@ def _carry(lanes: Lanes, template: Run, keeps_state: bool) -> Any:
     return {
         "state": state,
         "status": lanes.status,
-        "last": Point(lanes.step, Report(params, lanes.value, lanes.grad_norm, lanes.gap), None, lanes.value),
-        "watch": dict(zip(WATCH, np.moveaxis(lanes.watch, -1, 0), strict=True)),
+        "last": Snapshot(lanes.step, Report(params, lanes.value, lanes.grad_norm, lanes.gap), None, lanes.value),
+        "stopping": dict(zip(WATCH, np.moveaxis(lanes.watch, -1, 0), strict=True)),
         "evaluations": np.maximum(lanes.step, 0),
-        "batch_values": jax.tree.map(lambda x: np.full(x.shape, np.nan), template.batch_values),
     }
 
 
@@ -343,7 +345,7 @@ def _values(lanes: Any, params: Tree) -> jax.Array:
     return lanes.map(lambda job, params: job.value(params, None), params)
 
 
-def _other_objective(runner: Runner, families: list[Lanes], carries: list[Any], templates: list[Run]) -> str | None:
+def _other_objective(runner: Runner, families: list[Lanes], carries: list[Any], templates: list[Carry]) -> str | None:
     """Whether today's objective gives the stored values, at the stored parameters and at the start."""
     now = runner.each_lane(_values, [(carry["last"].report.params,) for carry in carries])
     at_start = runner.each_lane(_values, [(template.last.report.params,) for template in templates])

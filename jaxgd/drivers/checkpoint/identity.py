@@ -15,10 +15,11 @@ from jax.tree_util import Partial
 
 from jaxgd import _internals
 from jaxgd._tree import Scalar, Tree, dot, like, load_keys, real_dtype, store_keys, where
-from jaxgd.drivers.arguments import Options
+from jaxgd.drivers.carry import Snapshot
 from jaxgd.drivers.checkpoint.digests import digest
 from jaxgd.drivers.compile import Compiler
-from jaxgd.drivers.job import Job, Point
+from jaxgd.drivers.job import Job
+from jaxgd.drivers.options import Options
 from jaxgd.optimizers import eval_params
 from jaxgd.optimizers.rule import at
 from jaxgd.problems import Problem
@@ -30,6 +31,7 @@ from jaxgd.solvers.svrg import SvrgSolver
 from jaxgd.tracing.calls import Packed
 from jaxgd.tracing.jaxprs import SMALL_BYTES
 
+BATCH_MEANS = "means over the batches"  # in the place of `report_on`, for a run that makes no reports
 DISTANCES = (0.0, 0.03, 1.0, 8.0)  # from x0, of the points at which the objective is evaluated
 # The sizes of the gradients that an optimizer is fed, and whether it starts afresh for each. No gradient shows a weight
 # decay, a tiny one an epsilon, and a large one clipping. Several in a row show the momenta.
@@ -48,7 +50,7 @@ class Specimen(NamedTuple):
     model_state: Tree
 
 
-def facts(objective: Any, options: Options) -> dict[str, str]:
+def facts(objective: Any, options: Options, job: Job) -> dict[str, str]:
     """A digest of each input that is the same to the bit whenever the run is."""
     data = options.data if options.feeder is None else options.feeder.first
     if isinstance(objective, Problem):
@@ -59,7 +61,7 @@ def facts(objective: Any, options: Options) -> dict[str, str]:
         "setting of jax_default_prng_impl": str(_internals.setting("default_prng_impl")),
         "setting of jax_threefry_partitionable": bool(_internals.setting("threefry_partitionable")),
         "data": data,
-        "report_on": options.report_on,
+        "report_on": BATCH_MEANS if job.observers.has_batch_means else options.report_on,
         "args": options.args,
         "batch_size or sampling": batch_size and (np.array(batch_size, np.int64), options.sampling),
         "tol": (options.to_minimum, options.tol),
@@ -129,7 +131,7 @@ def _digest_of_large(arrays: list[Any]) -> str:
 
 def _method_name(job: Job) -> str:
     """Tells apart the methods that are no optax transformation, and so have no updates to try."""
-    if job.optimizer is None:
+    if job.method.optimizer is None:
         return "default"
     solver = job.solver(job.objective)
     return f"svrg with a period of {solver.period}" if isinstance(solver, SvrgSolver) else "optax"
@@ -162,15 +164,16 @@ def _evaluations(lanes: Any, params: Tree, model_state: Tree) -> dict[str, jax.A
 
 
 def _evaluate_lane(job: Job, x0: Tree, model_state: Tree) -> dict[str, jax.Array]:
+    job = job.replace(objective=job.objective.replace(interleaves=False))  # as in the figures that folders hold
     dtype = real_dtype(x0)
     summary = functools.partial(_summary, dtype=dtype)
 
     def figures_at(distance: jax.Array) -> dict[str, jax.Array]:
         x = jax.tree.map(lambda x, away: x + distance.astype(away.dtype) * away, x0, _pattern(x0))
-        objective = job.bound(model_state)
+        objective = job.objective_with(model_state)
         value, grad = objective.value_and_grad(x)
         zero = jnp.zeros((), dtype)
-        row = job.row(Point(jnp.int32(0), Report(x, zero, zero, zero), model_state, zero))
+        row = job.row(Snapshot(jnp.int32(0), Report(x, zero, zero, zero), model_state, zero), objective.metrics(x))
         recorded = {name: column for name, column in row.items() if name not in ("score", "step")}
         either_sign = jax.tree.map(lambda x: x - distance.astype(x.dtype) / 2, x)
         return {
@@ -178,9 +181,9 @@ def _evaluate_lane(job: Job, x0: Tree, model_state: Tree) -> dict[str, jax.Array
             "objective's gradient": summary(grad),
             "update of model_state": summary(None if model_state is None else _next_state(objective, x)),
             "record or metrics": summary(recorded),
-            "score": summary(job.score and job.score_at(x, model_state)),
-            "prox": summary(job.prox and job.prox(either_sign, 0.5)),
-            "prox's penalty": summary(penalty(job.prox, x)),
+            "score": summary(job.observers.score and job.score(x, model_state)),
+            "prox": summary(job.method.prox and job.method.prox(either_sign, 0.5)),
+            "prox's penalty": summary(penalty(job.method.prox, x)),
         }
 
     others = [x for x in job.objective.view.others if isinstance(x, jax.Array)]
@@ -191,9 +194,8 @@ def _next_state(objective: Objective, params: Tree) -> Tree:
     """The model's state after one step on the first rows."""
     rows = objective.batch_size
     batch = objective.reporting
-    return objective.step_on(
-        params, batch._replace(data=jax.tree.map(lambda x: x[:rows], batch.data) if rows else batch.data)
-    )[2]
+    first_rows = jax.tree.map(lambda x: x[:rows], batch.data) if rows else batch.data
+    return objective.step_on(params, batch._replace(data=first_rows))[0].model_state
 
 
 def _updates(lanes: Any, params: Tree, counts: jax.Array) -> dict[str, jax.Array]:
@@ -208,7 +210,7 @@ def _tilted_bowl(centre: Tree, slope: Tree, params: Tree) -> jax.Array:
 
 def _update_lane(job: Job, x0: Tree, counts: jax.Array) -> dict[str, jax.Array]:
     solver = job.solver(job.objective)
-    if job.optimizer is None:
+    if job.method.optimizer is None:
         return {"optimizer": jnp.zeros(1, real_dtype(x0))}
     if isinstance(solver, SvrgSolver):  # it has no update without the rows
         rates = jax.vmap(lambda count: at(solver.rule.learning_rate, count, real_dtype(x0)))(counts)

@@ -4,25 +4,47 @@ A checkpoint holds the result as it would be if the run ended there, and beside 
 check. So a longer run goes on as if the shorter one had never ended.
 """
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxgd._tree import Tree
+from jaxgd.drivers import losses, stopping
+from jaxgd.drivers.carry import Carry, Snapshot
 from jaxgd.drivers.checkpoint import format1, identity
+from jaxgd.drivers.checkpoint.digests import digest
 from jaxgd.drivers.checkpoint.identity import Specimen
 from jaxgd.drivers.checkpoint.names import by_name, fitted
 from jaxgd.drivers.checkpoint.store import Folder, Save
+from jaxgd.drivers.host import devices
 from jaxgd.drivers.host import runner as runners
+from jaxgd.drivers.host.groups import Group
 from jaxgd.drivers.host.runner import Runner
-from jaxgd.drivers.job import Job, Point, Run
+from jaxgd.drivers.job import Job
+from jaxgd.drivers.options import Options
 from jaxgd.drivers.result import Result
-from jaxgd.drivers.stopping import RUNNING, Status, Watch
+from jaxgd.drivers.stopping import RUNNING, Status
 
 FIRST_SAVE_SECONDS = 1.0
 COST_SHARE = 1 / 200  # of the run's time, that later saves may take
+
+
+def report_as_stored(options: Options) -> None:
+    """Have a run that resumes a folder fill its history as that folder's did: by reports, or by means over batches."""
+    facts = None if options.checkpoint is None else Folder(options.checkpoint).peek_at_facts()
+    if facts is None:
+        return
+    stored = facts.get("report_on")
+    if stored == digest(identity.BATCH_MEANS):
+        options.wants_batch_means = options.wants_batch_means is None
+        return
+    if options.wants_batch_means is False and options.report_on is None and stored not in (None, digest(None)):
+        options.report_on = None if options.feeder or callable(options.data) else options.data  # it was given as rows
+    options.wants_batch_means = False
 
 
 class Checkpoint:
@@ -32,28 +54,33 @@ class Checkpoint:
         self.runner = runner
         self.specimens = specimens
         self.facts = facts
-        self.folder = Folder(runner.options.checkpoint, shared=runner.sharded)
+        self.folder = Folder(runner.options.checkpoint, shared=runner.layout.is_sharded)
         self.saved_at: int | None = None  # the number of the folder's save
         self.saved_progress: int | None = None  # and how far the run had got by then
         self.due = 0.0
 
-    def drive(self, released_call: format1.Call) -> Result:
-        """Go on from the folder if it holds anything, and run to the end."""
-        runner = self.runner
+    @contextlib.contextmanager
+    def resumed(self, released_call: format1.Call) -> Iterator[None]:
+        """Hold the folder, and have the runner go on from it if it holds anything."""
         with self.folder.held():
             self.saved_at = self.folder.latest()
-            self.counts = identity.counts_over(runner.end, self.specimens[0].params)
-            self.behaviour = identity.behaviour(runner.compiler, self.specimens, self.counts)
+            self.counts = identity.counts_over(self.runner.end, self.specimens[0].params)
+            self.behaviour = identity.behaviour(self.runner.compiler, self.specimens, self.counts)
             if self.saved_at is not None:
                 self._go_on_from(self.folder.read(self.saved_at), released_call)
             self.due = time.perf_counter() + FIRST_SAVE_SECONDS
-            return runner.drive(self, skip=runner.t)
+            yield
 
     def is_due(self) -> bool:
-        return time.perf_counter() > self.due
+        return devices.agreed(time.perf_counter() > self.due, self.runner.layout.is_sharded)
 
-    def save(self, result: Result, carries: list[Run]) -> None:
-        progress = self.runner.save_number()
+    def _progress(self) -> int:
+        """A number that grows as the run goes on, though a path starts its steps again with each wave."""
+        return self.runner.position.get("wave", 0) * (self.runner.end + 1) + self.runner.t
+
+    def save(self, result: Result, unended: list[Group]) -> None:
+        """Save the result that the run has if it ends here, and the groups with which it goes on."""
+        progress = self._progress()
         if progress == self.saved_progress:
             return
         number = progress if self.saved_at is None else max(progress, self.saved_at + 1)
@@ -64,9 +91,9 @@ class Checkpoint:
             "behaviour": self.behaviour,
             "step": self.runner.t,
             "every": self.runner.history.every,
-            "carries": [carry._replace(state=None, watch=_by_field(carry.watch)) for carry in carries],
-            "sweep": self.runner.position(),
-            "told": self.runner.options.callback and self.runner.told,
+            "carries": [_stored(carry) for carry in self.runner.carries(unended)],
+            "sweep": self.runner.position,
+            "told": self.runner.options.callback and self.runner.history.told,
         }
         self.folder.write(number, {"result": result.stored(), "run": run})
         self.saved_at = number
@@ -85,14 +112,20 @@ class Checkpoint:
 
         runner.t = saved.step
         runner.opens = False
-        carries = self._filled(saved)
+        runner.position = dict(saved.position)
         runner.history.load(saved.history, saved.every)
+        runner.history.widen(runner.every(min(runner.t + 1, runner.end)))
+        templates = runner.carries()
+        carries = _with_logs(runner, saved, self._filled(saved, templates))
         if saved.needs_scores:
             carries = _scored_again(runner, carries)
-        runner.restore(carries, saved.position)
+        runner.groups = runner.layout.restored(jax.tree.map(_placed_like, carries, templates), runner.position)
         if saved.told is not None:
-            runner.told = np.array(saved.told)
-        self.saved_progress = runner.save_number()
+            runner.history.told = np.array(saved.told)
+        else:
+            for group in runner.groups:
+                runner.history.told[np.ix_(*group.places)] = group.carry.last.step
+        self.saved_progress = self._progress()
 
     def _recognised(self, tree: dict[str, Tree]) -> format1.Saved:
         """What a checkpoint of format 2 holds, or a refusal if it is another run's."""
@@ -113,7 +146,7 @@ class Checkpoint:
             differing += identity.differences(run["behaviour"], now)
 
         # A score that has decided nothing may change. The rows that it scored are then left without one.
-        decides = self.runner.options.patience is not None or self.runner.prunes
+        decides = self.runner.options.patience is not None or self.runner.layout.job.observers.rungs is not None
         needs_scores = "score" in differing and not decides
         if needs_scores:
             differing.remove("score")
@@ -125,35 +158,59 @@ class Checkpoint:
             differing.append("shapes of the parameters")
         if differing:
             raise self.folder.refusal(f"belongs to another run, which differs in its {', '.join(differing)}")
-        carries = [
-            dict(carry._children) | {"state": state} for carry, state in zip(run["carries"], states, strict=True)
-        ]
-        history = self.runner.table_of(result["history"])
-        return format1.Saved(run["step"], run["every"], carries, history, run["sweep"], needs_scores, run.get("told"))
+        carries = [_fields(carry, state) for carry, state in zip(run["carries"], states, strict=True)]
+        history, batch_values = self.runner.layout.from_result((result["history"], result["batch_values"]))
+        saved = format1.Saved(run["step"], run["every"], carries, history, run["sweep"], needs_scores, run.get("told"))
+        return saved._replace(batch_steps=result["batch_steps"], batch_values=batch_values)
 
-    def _filled(self, saved: format1.Saved) -> list[Run]:
+    def _filled(self, saved: format1.Saved, templates: list[Carry]) -> list[Carry]:
         """The stored carries in this release's form. A field that they lack keeps its first value."""
         carries = []
         stale = []
-        for stored, template in zip(saved.carries, self.runner.carries(), strict=True):
-            fields = {name: fitted(stored.get(name), getattr(template, name)) for name in Run._fields}
-            watch = Watch(*np.moveaxis(np.array(template.watch), -1, 0))
-            watch = watch._replace(**{name: stored["watch"][name] for name in Watch._fields if name in stored["watch"]})
-            fields["watch"] = np.stack(watch, -1).astype(template.watch.dtype)
+        for stored, template in zip(saved.carries, templates, strict=True):
+            fields = {name: fitted(stored.get(name), getattr(template, name)) for name in Carry._fields}
+            memory = stopping.on_host(template.stopping)._replace(**stored["stopping"])
+            fields["stopping"] = np.stack(memory, -1).astype(template.stopping.dtype)
             stale.append(fields["state"] is None)
             carries.append(template._replace(**{name: value for name, value in fields.items() if value is not None}))
         if not any(stale):
             return carries
-        if any(lanes.first.optimizer is not None for lanes, *_ in self.specimens):
+        if any(lanes.first.method.optimizer is not None for lanes, *_ in self.specimens):
             raise self.folder.refusal("belongs to another run, which differs in the shapes of its optimizer's state")
         return _started_again(self.runner, carries)
 
 
-def _by_field(watch: Any) -> dict[str, np.ndarray]:
-    return Watch(*np.moveaxis(np.array(watch), -1, 0))._asdict()
+def _stored(carry: Carry) -> Carry:
+    """The result holds the solver's state. The stopping state goes by the names of its fields."""
+    return carry._replace(state=None, stopping=stopping.on_host(carry.stopping)._asdict())
 
 
-def _started_again(runner: Runner, carries: list[Run]) -> list[Run]:
+def _fields(stored: Any, state: Tree) -> dict[str, Tree]:
+    """The inverse of `_stored`. Release 0.2.0 called the stopping state "watch"."""
+    return {"stopping" if name == "watch" else name: x for name, x in stored._children.items()} | {"state": state}
+
+
+def _placed_like(x: Any, template: Any) -> Any:
+    return devices.beside(x, template) if isinstance(template, jax.Array) else x
+
+
+def _with_logs(runner: Runner, saved: format1.Saved, carries: list[Carry]) -> list[Carry]:
+    """The carries with their means so far. Where the stored log does not suit this run, the result shows them."""
+    history = runner.history
+    suits = history.every == saved.every or not history.means
+    parts = runner.layout.by_family((history.rows_at(runner.t), saved.batch_values))
+
+    def with_log(carry: Carry, stored: dict[str, Tree], part: Tree) -> Carry:
+        if carry.log is None or (suits and fitted(stored.get("log"), carry.log) is not None):
+            return carry
+        reached = np.where(np.asarray(carry.status) == RUNNING, runner.t, np.asarray(carry.last.step))
+        log = losses.rebuilt(carry.log, reached, part[0], runner.t % history.every, saved.batch_steps, part[1])
+        return carry._replace(log=log)
+
+    return list(map(with_log, carries, saved.carries, parts, strict=True))
+
+
+def _started_again(runner: Runner, carries: list[Carry]) -> list[Carry]:
     """Carries whose default method, which has changed since they were saved, starts from their parameters.
 
     It also judges anew a lane that has converged with neither a `tol` nor a certificate.
@@ -161,30 +218,27 @@ def _started_again(runner: Runner, carries: list[Run]) -> list[Run]:
     points = [(carry.last.report.params, carry.last.model_state) for carry in carries]
     restarted = []
     for carry, fresh in zip(carries, runner.each_lane(runners.start, points), strict=True):
-        first = Watch(*np.moveaxis(np.array(carry.watch), -1, 0))
-        watch = Watch(*np.moveaxis(np.array(fresh.watch), -1, 0))
-        watch = watch._replace(value0=first.value0, grad_norm0=first.grad_norm0, active_at=carry.last.step)
+        first = stopping.on_host(carry.stopping)
+        memory = stopping.on_host(fresh.stopping)
+        memory = memory._replace(value0=first.value0, grad_norm0=first.grad_norm0, active_at=carry.last.step)
         unproven = np.isin(carry.status, (Status.CONVERGED, Status.STALLED)) & np.isinf(
             np.asarray(carry.last.report.gap)
         )
         status = np.where(unproven & (runner.options.tol is None), RUNNING, carry.status).astype(np.int32)
         restarted.append(
-            carry._replace(state=fresh.state, status=status, watch=np.stack(watch, -1).astype(carry.watch.dtype))
+            carry._replace(state=fresh.state, status=status, stopping=np.stack(memory, -1).astype(carry.stopping.dtype))
         )
     return restarted
 
 
-def _scores(lanes: Any, point: Point) -> jax.Array:
-    def score(job: Job, point: Point) -> jax.Array:
-        return job.score_at(point.report.params, point.model_state, point.report.value)
+def _scores(lanes: Any, point: Snapshot) -> jax.Array:
+    def score(job: Job, point: Snapshot) -> jax.Array:
+        return job.score(point.report.params, point.model_state, point.report.value)
 
     return lanes.map(score, point)
 
 
-def _scored_again(runner: Runner, carries: list[Run]) -> list[Run]:
+def _scored_again(runner: Runner, carries: list[Carry]) -> list[Carry]:
     """Carries whose last points have this run's score."""
     scores = runner.each_lane(_scores, [(carry.last,) for carry in carries])
-    return [
-        carry._replace(last=carry.last._replace(score=np.where(carry.status == Status.DIVERGED, np.inf, score)))
-        for carry, score in zip(carries, scores, strict=True)
-    ]
+    return [carry._replace(last=carry.last._replace(score=score)) for carry, score in zip(carries, scores, strict=True)]

@@ -135,6 +135,18 @@ class Folder:
             raise self.refusal("is damaged: its description does not match its digest")
         return about
 
+    def peek_at_facts(self) -> dict[str, str] | None:
+        """The digests by which the stored run is known. None if there is no such run: `read` says what is wrong."""
+        with contextlib.suppress(ValueError):
+            if (number := self.latest()) is None:
+                return None
+            about = self.read_about(number)
+            if about["format"] == 1:
+                return about["facts"]
+            if "run" in about["tree"]:
+                return names.decode({"facts": dict(about["tree"]["run"]["dict"])["facts"]}, {})["facts"]
+        return None
+
     def read(self, number: int) -> Save:
         about = self.read_about(number)
         layout: list[Any]

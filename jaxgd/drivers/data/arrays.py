@@ -82,6 +82,19 @@ def table(name: str, data: Tree) -> Tree:
     return structure.unflatten(columns)
 
 
+def check_like_data(name: str, rows: Tree, data: Tree) -> None:
+    """Refuse rows that the objective would take apart as it does `data`, and so misread."""
+
+    def ranks(tree: Tree) -> dict[str, int]:
+        return {jax.tree_util.keystr(path): x.ndim for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_sparse)}
+
+    given, wanted = ranks(rows), ranks(data)
+    shared = given.keys() & wanted.keys()
+    if ("" in given) != ("" in wanted) or any(given[path] != wanted[path] for path in shared):
+        shapes = [jax.tree.map(np.shape, tree, is_leaf=is_sparse) for tree in (data, rows)]
+        raise ValueError(f"{name} must be laid out as data is, with other rows: {shapes[0]}; got {shapes[1]}")
+
+
 def row_count(table: Tree) -> int:
     return jax.tree.leaves(table, is_leaf=is_sparse)[0].shape[0]
 

@@ -7,20 +7,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgd._tree import Node, Scalar, Tree, static
+from jaxgd._tree import Node, Scalar, Tree, static, take_rows
 from jaxgd.drivers.data import sampling
 from jaxgd.drivers.data.arrays import row_count, size_in_bytes
+from jaxgd.drivers.data.streams import stack_length
 
 MAX_BLOCK = 256  # steps
-MIN_BLOCK = 16  # steps: in a shorter block, an accelerator would spend its time waiting for the host
+MIN_GATHER = 64  # steps: batches of which fewer fit one gather are so large that each may have its own
 CPU_GATHER_BYTES = 2**18  # of rows gathered at once: enough to hide the cost of a gather, and few enough for the cache
 ACCELERATOR_GATHER_BYTES = 2**25
 PASSES_FOR_A_REPORT = 10  # a row costs less in a report than in a batch, so this keeps reports under a tenth
 
-# feed(i, use) is use(data, rows) for the batch of step t + i. It is handed on, as its shape may depend on i.
-type Feed = Callable[[Scalar, Callable[[Tree, jax.Array | None], Tree]], Tree]
+# feed(i, use) is use(data) for the batch of step t + i. It is handed on, as its shape may depend on i.
+type Feed = Callable[[Scalar, Callable[[Tree], Tree]], Tree]
 
 
 def key_for(seed: jax.Array, purpose: str, t: Scalar = 0) -> jax.Array:
@@ -51,9 +51,12 @@ class Source(Node):
         """The data that stands for all of it in a report."""
         return self.data
 
+    def first_batch(self, seed: jax.Array) -> Tree:
+        return self.data
+
     def feed(self, seed: jax.Array, t: jax.Array, steps: int, fetched: Any) -> Feed:
         """The batches of so many steps from step t."""
-        return lambda i, use: use(self.data, None)
+        return lambda i, use: use(self.data)
 
 
 class Minibatches(Source):
@@ -69,7 +72,8 @@ class Minibatches(Source):
 
     @property
     def longest_block(self) -> int:
-        return min(max(self._batches_per_gather(), MIN_BLOCK), MAX_BLOCK)
+        batches = self._batches_per_gather()
+        return batches if MIN_GATHER <= batches < MAX_BLOCK else MAX_BLOCK
 
     def steps_worth(self, passes: int) -> int:
         smallest = min(self.n, *(size for _, size in self.sizes))
@@ -77,24 +81,24 @@ class Minibatches(Source):
         unit = min(MAX_BLOCK, 1 << max(steps.bit_length() - 3, 0))  # so that it is a number of whole blocks
         return min(_round_up(steps, unit), 2**30)
 
+    def first_batch(self, seed: jax.Array) -> Tree:
+        return self._gather(self._draw(seed, jnp.int32(0), 1, 0)[0])
+
     def feed(self, seed: jax.Array, t: jax.Array, steps: int, fetched: Any) -> Feed:
         if len(self.sizes) > 1:
             return functools.partial(self._feed_growing, seed, t)
         indices = self._draw(seed, t, steps, 0)
         if steps > self._batches_per_gather():
-            return lambda i, use: self._use(_nth(indices, i), use)
+            return lambda i, use: use(self._gather(_nth(indices, i)))
         batches = self._gather(indices)
-        return lambda i, use: use(_nth(batches, i), _nth(indices, i))
+        return lambda i, use: use(_nth(batches, i))
 
-    def _feed_growing(self, seed: jax.Array, t: jax.Array, i: Scalar, use: Callable[..., Tree]) -> Tree:
+    def _feed_growing(self, seed: jax.Array, t: jax.Array, i: Scalar, use: Callable[[Tree], Tree]) -> Tree:
         def in_phase(phase: int) -> Tree:
-            return self._use(self._draw(seed, t + i, 1, phase)[0], use)
+            return use(self._gather(self._draw(seed, t + i, 1, phase)[0]))
 
         phase = sum(jnp.int32(t + i >= first) for first, _ in self.sizes[1:])
         return jax.lax.switch(phase, [functools.partial(in_phase, k) for k in range(len(self.sizes))])
-
-    def _use(self, indices: jax.Array, use: Callable[..., Tree]) -> Tree:
-        return use(_nth(self._gather(indices[None]), 0), indices)
 
     def _batches_per_gather(self) -> int:
         budget = CPU_GATHER_BYTES if jax.default_backend() == "cpu" else ACCELERATOR_GATHER_BYTES
@@ -111,7 +115,7 @@ class Minibatches(Source):
         return sampling.epochs(seed, t - first, steps, size, self.n, rows_before)
 
     def _gather(self, indices: jax.Array) -> Tree:
-        return jax.tree.map(lambda x: _take(x, indices), self.rows)
+        return jax.tree.map(lambda x: take_rows(x, indices), self.rows)
 
 
 class Samples(Source):
@@ -120,16 +124,23 @@ class Samples(Source):
     def whole(self, seed: jax.Array) -> Tree:
         return self.data(key_for(seed, "reporting batch"))
 
+    def first_batch(self, seed: jax.Array) -> Tree:
+        return self.data(key_for(seed, "batch"))
+
     def feed(self, seed: jax.Array, t: jax.Array, steps: int, fetched: Any) -> Feed:
-        return lambda i, use: use(self.data(key_for(seed, "batch", t + i)), None)
+        return lambda i, use: use(self.data(key_for(seed, "batch", t + i)))
 
 
 class Stream(Source):
     """Batches that the host takes from an iterator. `data` is the first; `fetched` is a stack, and its first step."""
 
+    @property
+    def longest_block(self) -> int:
+        return stack_length(self.data)
+
     def feed(self, seed: jax.Array, t: jax.Array, steps: int, fetched: Any) -> Feed:
         stack, first = fetched
-        return lambda i, use: use(_nth(stack, t - first + i), None)
+        return lambda i, use: use(_nth(stack, t - first + i))
 
 
 def _round_up(number: int, unit: int) -> int:
@@ -139,18 +150,3 @@ def _round_up(number: int, unit: int) -> int:
 def _nth(stack: Tree, i: Scalar) -> Tree:
     nth = functools.partial(jax.lax.dynamic_index_in_dim, index=i, keepdims=False, allow_negative_indices=False)
     return jax.tree.map(nth, stack)
-
-
-def _take(x: jax.Array, index: jax.Array) -> jax.Array:
-    """x[index]. On a mesh with Explicit axes the result must say how it is sharded: each batch, as the rows are."""
-    take = functools.partial(x.at[index].get, mode="promise_in_bounds", wrap_negative_indices=False)
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec):
-        return take()
-    rows, *rest = sharding.spec
-    # Asked for sharded batches at once, XLA would copy all of x to every device.
-    batches = take(out_sharding=NamedSharding(sharding.mesh, PartitionSpec(None, None, *rest)))
-    shards = x.shape[0] // sharding.shard_shape(x.shape)[0]
-    if index.shape[1] % shards:
-        return batches
-    return jax.sharding.reshard(batches, NamedSharding(sharding.mesh, PartitionSpec(None, rows, *rest)))

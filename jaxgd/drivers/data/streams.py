@@ -74,16 +74,18 @@ class Feeder:
             return
         columns = _columns(leaves)
         kind = _kind(leaves)
-        room = min(len(columns[0]), self.end - self.taken)
+        room = min(len(columns[0]) - self.taken % len(columns[0]), self.end - self.taken)  # it ends where a block does
         count = 0
-        while leaves is not None and _kind(leaves) == kind:
-            for column, leaf in zip(columns, leaves, strict=True):
-                column[count] = leaf  # a copy, now: the iterator may reuse its buffer
-            self.held = None
-            count += 1
-            leaves = self._next(count) if count < room and time.perf_counter() < deadline else None
-        self.stacks.append(self._stack(columns, count))
-        self.taken += count
+        try:
+            while leaves is not None and _kind(leaves) == kind:
+                for column, leaf in zip(columns, leaves, strict=True):
+                    column[count] = leaf  # a copy, now: the iterator may reuse its buffer
+                self.held = None
+                count += 1
+                leaves = self._next(count) if count < room and time.perf_counter() < deadline else None
+        finally:  # the batches that came before an exception are still trained on
+            self.stacks.append(self._stack(columns, count))
+            self.taken += count
 
     def _next(self, offset: int) -> list[Any] | None:
         """The arrays of the next batch, which stays `held`; None at the iterator's end."""
@@ -118,9 +120,15 @@ def _kind(leaves: list[Any]) -> list[Any]:
     return [(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
+def stack_length(batch: Tree) -> int:
+    """How many batches like this one a stack holds: a power of two."""
+    most = min(STACK_BYTES // max(arrays.size_in_bytes(batch), 1), MAX_STACK)
+    return 1 << max(most.bit_length() - 1, 0)
+
+
 def _columns(leaves: list[Any]) -> list[Any]:
     """Room for a stack of batches like this one: a NumPy array for each leaf, or a list for one that is no such."""
-    length = max(min(STACK_BYTES // max(arrays.size_in_bytes(leaves), 1), MAX_STACK), 1)
+    length = stack_length(leaves)
 
     def column(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):

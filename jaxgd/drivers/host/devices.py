@@ -1,22 +1,30 @@
 """Running programs on cores, devices and processes."""
 
-import functools
+import contextlib
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxgd import _internals
 from jaxgd._tree import Tree
+from jaxgd.drivers import threads
+
+
+def local_devices() -> list[Any]:
+    """The devices among which a sweep shares its lanes: all of this process's, unless a default one has been set."""
+    chosen = _internals.setting("default_device")
+    if chosen is None or isinstance(chosen, str):  # the name of a platform
+        return jax.local_devices(backend=chosen)
+    return [chosen]
 
 
 def workers() -> int:
     """How many programs can usefully run at once."""
-    if jax.default_backend() != "cpu":
-        return jax.local_device_count()
-    return max(os.process_cpu_count() or 1, jax.local_device_count())
+    devices = local_devices()
+    return max(len(devices), (os.process_cpu_count() or 1) if devices[0].platform == "cpu" else 1)
 
 
 def is_sharded(tree: Tree) -> bool:
@@ -44,7 +52,7 @@ def place(tree: Tree, device: Any) -> Tree:
 
 
 def copied(tree: Tree) -> Tree:
-    """`tree` in new buffers on the same devices, so that a program may use it up."""
+    """`tree` in new buffers on the same devices, which may be donated."""
 
     def copy(x: jax.Array) -> jax.Array:
         is_spread = len(x.sharding.device_set) > 1
@@ -63,36 +71,26 @@ def beside(values: Any, template: Any) -> jax.Array:
     return jax.device_put(values.copy(), template.sharding if template.committed else None)
 
 
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers(), thread_name_prefix="jaxgd")
-
-
 def run_all(
-    calls: Sequence[Callable[[], Tree]], shared: bool, meanwhile: Callable[[], None] | None = None
+    calls: Sequence[Callable[[], Tree]], in_order: bool, meanwhile: Callable[[], None] | None = None
 ) -> list[Tree]:
     """The results of `calls`, made from host threads, since XLA leaves cores idle on small operations.
 
-    Programs that are `shared` among devices go one by one, so that every device sees them in the same order.
+    Programs that are shared among devices must go `in_order`, so that every device sees them in the same one.
     """
-    if shared or (len(calls) == 1 and meanwhile is None):
+    if in_order or (len(calls) == 1 and meanwhile is None):
         results = [call() for call in calls]
         if meanwhile is not None:
             meanwhile()
         return results
-    config: Any = jax.config
-    x64 = config.jax_enable_x64
-    device = config.jax_default_device
 
-    def work(call: Callable[[], Tree]) -> Tree:
-        with jax.enable_x64(x64), jax.default_device(device):  # these settings belong to a thread
-            return jax.block_until_ready(call())
+    def finished(call: Callable[[], Tree]) -> Callable[[], Tree]:
+        return lambda: jax.block_until_ready(call())
 
-    futures = [_pool().submit(work, call) for call in calls]
-    try:
+    with contextlib.ExitStack() as scope:
+        futures = threads.start(scope, [finished(call) for call in calls], workers())
+        for future in futures:
+            scope.callback(future.cancel)
         if meanwhile is not None:
             meanwhile()
         return [future.result() for future in futures]
-    finally:
-        for future in futures:
-            future.cancel()

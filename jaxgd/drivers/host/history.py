@@ -1,11 +1,13 @@
 """The host's table of recorded rows, for one lane or for all of a sweep's."""
 
+import copy
 import math
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxgd._tree import Tree
 from jaxgd.drivers.data.arrays import size_in_bytes
 from jaxgd.drivers.rows import Row, blank, slot
 
@@ -24,12 +26,14 @@ def check_size(row: Row, rows: int, lanes: int, every: int) -> None:
 class History:
     """Arrays of shape (*lanes, rows, ...). Row k holds a lane's last check in the steps ((k - 1) every, k every]."""
 
-    def __init__(self, row: Row, lanes: tuple[int, ...], every: int) -> None:
+    def __init__(self, row: Row, lanes: tuple[int, ...], every: int, means: list[str]) -> None:
         self.row = row  # its shapes
         self.lanes = lanes
         self.every = every
         self.before: Row | None = None  # rows of an earlier run that do not fit this table's spacing
         self.table = self._blank(0)
+        self.means = means  # the columns that are means over the steps since the row before
+        self.told = np.full(lanes, -1)  # the step of each lane's last row that the callback has had
 
     def __len__(self) -> int:
         return self.table["step"].shape[-1]
@@ -38,7 +42,7 @@ class History:
         return jax.tree.map(lambda x: np.full((*self.lanes, rows, *x.shape), blank(x.dtype), x.dtype), self.row)
 
     def copy(self) -> History:
-        other = History(self.row, self.lanes, self.every)
+        other = copy.copy(self)
         other.table = jax.tree.map(np.copy, self.table)
         return other
 
@@ -85,7 +89,12 @@ class History:
             old = self.table
             self.every = every
             self.table = self._blank(0)
-            self.write(old)
+            self.write(old | {name: _merged(old[name], old["step"], every) for name in self.means})
+
+    def rows_at(self, t: int) -> Row:
+        """Each lane's row in the slot of step t."""
+        self.resize(max(len(self), slot(t, self.every) + 1))
+        return jax.tree.map(lambda x: x.take(slot(t, self.every), len(self.lanes)), self.table)
 
     def final(self, steps: np.ndarray) -> Row:
         """The table up to each lane's `steps`. A single run's has only the rows that it reached."""
@@ -98,3 +107,19 @@ class History:
         for column in jax.tree.leaves(self.table):
             column[~reached] = blank(column.dtype)
         return self.table
+
+
+def _merged(means: Tree, steps: np.ndarray, every: int) -> Tree:
+    """`means`, with each row's taken over all the rows that share its slot at a spacing of `every`."""
+    reached = np.nonzero(steps > 0)
+    covered = np.diff(np.maximum.accumulate(np.maximum(steps, 0), -1), prepend=0)[reached]
+    slots = np.ravel_multi_index((*reached[:-1], slot(steps[reached], every)), (*steps.shape[:-1], 2**31 // every + 2))
+    _, firsts, which = np.unique(slots, return_index=True, return_inverse=True)
+
+    def merge(column: np.ndarray) -> np.ndarray:
+        weights = covered.reshape(-1, *[1] * (column.ndim - steps.ndim)).astype(float)
+        merged = column.copy()
+        merged[reached] = (np.add.reduceat(weights * column[reached], firsts) / np.add.reduceat(weights, firsts))[which]
+        return merged
+
+    return jax.tree.map(merge, means) if covered.size else means

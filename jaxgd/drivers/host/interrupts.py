@@ -9,7 +9,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def ctrl_c_deferred() -> Iterator[None]:
-    """Hold a Ctrl-C until the block ends, since a chunk has used up the only copy of its carry. A second one acts."""
+    """Hold a Ctrl-C until the block ends, since the only copy of a carry is donated to its chunk. A second one acts."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

@@ -1,6 +1,7 @@
 """`sweep` itself."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,17 +10,17 @@ import numpy as np
 
 from jaxgd._internals import under_trace
 from jaxgd._tree import Scalar, Tree
-from jaxgd.drivers.arguments import Options
-from jaxgd.drivers.checkpoint import format1, identity
+from jaxgd.drivers.checkpoint import format1, identity, resume
 from jaxgd.drivers.checkpoint.digests import digest
-from jaxgd.drivers.checkpoint.resume import Checkpoint
 from jaxgd.drivers.compile import Compiler
+from jaxgd.drivers.execute import execute
+from jaxgd.drivers.host.runner import Runner
+from jaxgd.drivers.options import Options
 from jaxgd.drivers.result import Result
-from jaxgd.drivers.sweep import pruning
+from jaxgd.drivers.sweep import path, pruning, widths
 from jaxgd.drivers.sweep.families import Family, Planner
 from jaxgd.drivers.sweep.fleet import Fleet
 from jaxgd.drivers.sweep.folds import Split, read_folds, splits
-from jaxgd.drivers.sweep.path import Path, is_path
 from jaxgd.drivers.sweep.result import Sweep
 from jaxgd.drivers.sweep.settings import read_seeds, read_space, route
 
@@ -70,6 +71,7 @@ def sweep(
         raise TypeError("x0 of a sweep cannot be a Result: pass its params, or use checkpoint= to go on with a sweep")
     seed_array = read_seeds(seeds)
     options = _options(as_in_minimize, score).checked(objective, is_scored=folds is not None)
+    resume.report_as_stored(options)
     fold_of_row = None if folds is None else read_folds(folds, objective, options)
     fold_count = 0 if fold_of_row is None else int(fold_of_row.max()) + 1
     space = read_space(grid, optimizer, len(seed_array) * max(fold_count, 1))
@@ -82,21 +84,36 @@ def sweep(
 
     with Compiler(order=2 if options.to_minimum or None in factories else 1) as compiler:
         families = Planner(compiler, space, parts, factories, routes, x0, seed_array, rungs).families()
-        kind = Path if is_path(families, options) and not rungs else Fleet
-        fleet = kind(compiler, options, families, space, fold_count, rungs)
-        if options.checkpoint is None:
-            return fleet.drive(None)  # type: ignore[return-value]
-        facts = {
-            "grid": [list(setting.items()) for setting in space.settings],
-            "seed": seed_array,
-            "folds": fold_of_row,
-        }
-        facts["pruning (which depends on steps)"] = rungs
-        digests = identity.facts(objective, options) | {name: digest(value) for name, value in facts.items()}
-        call = format1.Call(
-            objective, optimizer, families[0].lanes.job, seed_array, space.grid, fleet.variants, bool(prune)
-        )
-        return Checkpoint(fleet, [_specimen(family) for family in families], digests).drive(call)  # type: ignore[return-value]
+        is_path = path.is_path(families, options) and not rungs
+        surviving = pruning.places(len(space.settings), len(rungs)) / len(space.settings)
+        is_alone = is_path or compiler.debugging["disable_jit"]
+        shapes = [widths.Shape(1, 1) if is_alone else widths.shape_of(family, surviving) for family in families]
+        fleet = Fleet(families, shapes, space, fold_count)
+        runner = Runner(compiler, options, fleet, fleet.outline())
+        runner.position = {"active": np.ones(fleet.shape[1], bool), "passed": 0}
+        if is_path:
+            path.begin_path(fleet, runner)
+            loop = functools.partial(path.follow_path, fleet)
+        else:
+            runner.groups = runner.started([(f.start.params, f.start.model_state) for f in families])
+            loop = functools.partial(pruning.successive_halving, fleet, rungs)
+
+        folder = None
+        if options.checkpoint is not None:
+            settings = [list(setting.items()) for setting in space.settings]
+            own = {
+                "grid": settings,
+                "seed": seed_array,
+                "folds": fold_of_row,
+                "pruning (which depends on steps)": rungs,
+            }
+            facts = identity.facts(objective, options, fleet.job) | {name: digest(x) for name, x in own.items()}
+            folder = resume.Checkpoint(runner, [_specimen(family) for family in families], facts)
+            call = format1.Call(
+                objective, optimizer, families[0].lanes.job, seed_array, space.grid, fleet.variants, bool(prune)
+            )
+            compiler.enter_context(folder.resumed(call))
+        return execute(runner, loop, functools.partial(fleet.result, runner), folder)
 
 
 def _options(keywords: dict[str, Any], score: Any) -> Options:

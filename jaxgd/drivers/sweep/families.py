@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import os
+import sys
 import warnings
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -12,10 +14,11 @@ import numpy as np
 
 from jaxgd._checks import same_shapes
 from jaxgd._tree import Tree
-from jaxgd.drivers import arguments, method
+from jaxgd.drivers import arguments, method, schedule
+from jaxgd.drivers.carry import Carry
 from jaxgd.drivers.compile import Compiler, Description
-from jaxgd.drivers.job import Run
-from jaxgd.drivers.rows import Row
+from jaxgd.drivers.data.arrays import size_in_bytes
+from jaxgd.drivers.job import Outline
 from jaxgd.drivers.start import Start, is_function, read_start, settings_named_by
 from jaxgd.drivers.sweep.folds import Split
 from jaxgd.drivers.sweep.lanes import Lanes, Recipe
@@ -34,20 +37,34 @@ class Family(NamedTuple):
 
     lanes: Lanes
     variants: np.ndarray  # for each of its settings, the place of that setting and this fold in the flat sweep
-    start: Start  # whose arrays have the axes (seed, setting)
-    lane: Description  # of one lane's first step and check, which return its carry and a row
+    start: Start  # whose arrays have the axes (seed, setting); while it is planned, its first lane's
+    lane: Description  # of one lane's first step and report, with its carry and its `outline`
 
     @property
-    def row(self) -> Row:
+    def outline(self) -> Outline:
         return self.lane.shapes[1]
 
 
-def _one_lane(lanes: Lanes, params: Tree, model_state: Tree, fetched: Any) -> tuple[Run, Row]:
-    """A step and a check of the first lane. It is only traced, and fails if a mapped number has to be concrete."""
+def _one_lane(lanes: Lanes, params: Tree, model_state: Tree, fetched: Any) -> tuple[Carry, Outline]:
+    """A step and a report of the first lane. It is only traced, and fails if a mapped number has to be concrete."""
     job = lanes.job_for({name: values[0] for name, values in lanes.mapped.items()})
-    job = job.replace(seed=job.seed[0], block=1)
-    run = job.steps(job.start(params, model_state), jnp.int32(0), 1, fetched)
-    return job.check(run, jnp.int32(1), 1, True, False)
+    job = job.replace(seed=job.seed[0])
+    carry = job.start(params, model_state)
+    job.step(carry.state, jnp.int32(0), fetched)
+    if not job.observers.has_batch_means:
+        job.solver().report(carry.state)
+    return carry, job.outline(params, model_state)
+
+
+def _check_memory(families: list[Family], seeds: int) -> None:
+    """Refuse lanes that cannot fit this machine. Each is held twice at least: as it runs, and in the result."""
+    needed = sum(2 * seeds * len(family.variants) * size_in_bytes(family.lane.shapes[0]) for family in families)
+    memory = np.inf if sys.platform == "win32" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise ValueError(
+            f"the lanes' parameters and states would take {needed / 2**30:,.0f} GiB, over the limit of this machine's "
+            f"memory, {memory / 2**30:,.0f} GiB: use fewer seeds or settings, or run them in several sweeps"
+        )
 
 
 def _identity(value: Any) -> Any:
@@ -99,13 +116,16 @@ class Planner:
         self._check_values()
         names = [name for name in self.space.names if self._may_map(name)]
         try:
-            return self._families(names)
+            families = self._families(names)
         except NOT_TRACEABLE:
+            families = None
+        if families is None:
             self._family([0], 0, [])  # a true fault comes again here
             mapped = [name for name in names if self._can_map(name)]
-        families = self._families(mapped)
-        self._warn_of_loops([name for name in names if name not in mapped])
-        return families
+            families = self._families(mapped)
+            self._warn_of_loops([name for name in names if name not in mapped])
+        _check_memory(families, len(self.seeds))
+        return [family._replace(start=self._stacked_starts(family.variants)) for family in families]
 
     def _values(self, name: str) -> list[Any]:
         return [setting[name] for setting in self.space.settings]
@@ -192,7 +212,8 @@ class Planner:
         job = arguments.resolve(self.compiler, objective, self._optimizer(ids[0]), first, self.seeds[0], options, given)
         if self.rungs:
             longest = max(self.rungs[0] // 4 // SAMPLES_FOR_A_RUNG, 1)
-            job = job.replace(rungs=np.array(self.rungs, np.int32), block=arguments.block_for(job.block, longest))
+            observers = job.observers.replace(rungs=np.array(self.rungs, np.int32))
+            job = job.replace(observers=observers, block=schedule.longest_divisor(job.block, longest))
 
         dtype = jax.dtypes.canonicalize_dtype(float)
         values = {name: np.array([setting[name] for setting in settings], dtype) for name in mapped}
@@ -200,7 +221,7 @@ class Planner:
         fetched = options.feeder and (options.feeder.idle().batches, np.int32(0))
         alone = Packed(lanes.select(np.zeros(1, int), np.zeros(1, int)))
         lane = self.compiler.describe(_one_lane, alone, first.params, first.model_state, fetched)
-        return Family(lanes, np.array(ids) * len(self.splits) + fold, self._stacked_starts(settings), lane)
+        return Family(lanes, np.array(ids) * len(self.splits) + fold, first, lane)
 
     def _recipe(self, index: int, problem: Problem | None, shared: Setting, mapped: list[str]) -> Recipe | None:
         which = self._which_factory(index)
@@ -222,7 +243,8 @@ class Planner:
             )
         return self.starts[key]
 
-    def _stacked_starts(self, settings: list[Setting]) -> Start:
+    def _stacked_starts(self, variants: np.ndarray) -> Start:
+        settings = [self.space.settings[variant // len(self.splits)] for variant in variants]
         is_random = is_function(self.x0) or is_function(self.options.model_state)
         seeds = range(len(self.seeds) if is_random else 1)
         distinct = settings if self.named_by_start else settings[:1]

@@ -87,7 +87,11 @@ class Lanes(Node):
     def job_for(self, values: dict[str, Any]) -> Job:
         """The job of the setting with these mapped values."""
         job = self.job.replace(objective=self.job.objective.with_settings(values))
-        return job if self.recipe is None else job.replace(**self.recipe(values)._asdict())
+        return (
+            job
+            if self.recipe is None
+            else job.replace(method=self.recipe(values).replace(searches=job.method.searches))
+        )
 
     def select(self, seeds: np.ndarray, settings: np.ndarray) -> Lanes:
         mapped = {name: values[settings] for name, values in self.mapped.items()}

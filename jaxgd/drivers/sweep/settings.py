@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgd import _checks
-from jaxgd.drivers.arguments import Options, objective_signature
+from jaxgd.drivers.arguments import objective_signature
+from jaxgd.drivers.options import Options
 from jaxgd.drivers.start import read_seed, settings_named_by
 from jaxgd.problems import Problem
 from jaxgd.tracing.functions import Signature

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 
 from jaxgd._tree import Scalar, Tree
 from jaxgd.problems.linear.model import LinearModel
-from jaxgd.solvers.base import Report, Solver
+from jaxgd.solvers.base import Report, Traits
+from jaxgd.solvers.convergence import ConvergingSolver
 from jaxgd.solvers.linear import diagnosis
 
 
-class ModelSolver(Solver):
+class ModelSolver(ConvergingSolver):
     """A method for a linear model, whose state holds the `params` to ship. No derivative goes through it."""
 
     problem: LinearModel
@@ -19,26 +20,15 @@ class ModelSolver(Solver):
         return jax.lax.stop_gradient(self.problem)
 
     @property
-    def check_every(self) -> int:
-        return 1
-
-    @property
-    def budget(self) -> int:
-        return 5000
+    def traits(self) -> Traits:
+        return Traits(budget=5000, report_evaluations=0, unrolls=False)
 
     @property
     def certified(self) -> Scalar:
         return self.problem.certified
 
-    @property
-    def unrolls(self) -> bool:
-        return False
-
-    def point(self, state: Tree) -> Tree:
-        return state.params
-
-    def diagnose(self, report: Report) -> str | None:
-        return diagnosis.diagnose(self.problem, report.params)
+    def diagnose(self, state: Tree, now: Report, gradient_vanished: bool) -> str | None:
+        return diagnosis.diagnose(self.problem, now.params)
 
     def starting_point(self, x0: Tree) -> jax.Array:
         """x0 in the precision of the data."""

@@ -18,7 +18,7 @@ from jaxgd.problems.linear.arithmetic import epsilon
 from jaxgd.problems.linear.losses import Loss
 from jaxgd.problems.linear.model import LinearModel
 from jaxgd.problems.linear.risk import Point, Risk
-from jaxgd.solvers.base import Batch, Info, Report
+from jaxgd.solvers.base import Batch, Info, Report, StoppingState
 from jaxgd.solvers.control import when
 from jaxgd.solvers.linear import subspace, verdict
 from jaxgd.solvers.linear.base import ModelSolver
@@ -72,7 +72,7 @@ class State(NamedTuple):
 class HingeSolver(ModelSolver):
     """A step is one update of the multipliers alpha."""
 
-    def init(self, x0: Tree) -> State:
+    def init(self, x0: Tree, model_state: Tree) -> State:
         y = self.model.y
         return self._start(x0, jnp.zeros_like(y)[None], jnp.array(FIRST_WIDTH, y.dtype))
 
@@ -108,11 +108,11 @@ class HingeSolver(ModelSolver):
         params, value, allowance = state.best
         return Report(params, value, state.residual, jnp.maximum(value - state.floor, 0) + allowance)
 
-    def at_minimum(self, state: State) -> jax.Array | None:
+    def is_minimum(self, state: State, memory: StoppingState, now: Report) -> Scalar:
         """Newton's step on the smoothed problem makes its slopes a dual point, whose value must match the best."""
         risk = self.model.risk
         if risk.penalises_all:
-            return None
+            return False
         smoothed = _smoothed(risk, state.alpha, state.width)
         at = state.iterate.at
         enough = 4 * state.best.allowance

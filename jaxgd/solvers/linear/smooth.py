@@ -10,8 +10,9 @@ from jaxgd.problems.linear import certificate
 from jaxgd.problems.linear.arithmetic import epsilon
 from jaxgd.problems.linear.model import LinearModel
 from jaxgd.problems.linear.risk import Point, Risk
-from jaxgd.solvers.base import Batch, Info, Report, Rest
+from jaxgd.solvers.base import Batch, Check, Info, Report, StoppingState
 from jaxgd.solvers.control import when
+from jaxgd.solvers.convergence import Trend
 from jaxgd.solvers.linear import costs, rounding, subspace, verdict
 from jaxgd.solvers.linear.base import ModelSolver
 from jaxgd.solvers.linear.subspace import MAX_MARGIN_ERROR, Iterate, Progress
@@ -39,7 +40,7 @@ class State(NamedTuple):
 class SmoothSolver(ModelSolver):
     """Neither `init` nor `step` forms the gap, so that it is compiled once, in `report`."""
 
-    def init(self, x0: Tree) -> State:
+    def init(self, x0: Tree, model_state: Tree) -> State:
         params = self.starting_point(x0)
         iterate = subspace.start(self.model.risk, self.model.unpack(params))
         zero = jnp.int32(0)
@@ -47,7 +48,7 @@ class SmoothSolver(ModelSolver):
         return State(params, iterate, inf, inf, inf, zero, jnp.int32(Verdict.OPEN), zero)
 
     def resume(self, state: State) -> State:
-        return self.init(state.params)
+        return self.init(state.params, None)
 
     def step(self, state: State, batch: Batch) -> tuple[State, Info]:
         model = self.model
@@ -69,7 +70,7 @@ class SmoothSolver(ModelSolver):
             at = when(jnp.logical_not(risk.certified), lambda at: risk.point(at.w, at.z), at)
         return Report(state.params, value, norm(risk.least_subgradient(at)), gap)
 
-    def at_rounding(self, state: State) -> Scalar:
+    def gap_is_rounding(self, state: State) -> Scalar:
         """Whether the gap is small and mostly allowance."""
         risk = self.model.risk
         if risk.penalises_all is False:
@@ -80,16 +81,15 @@ class SmoothSolver(ModelSolver):
         gap = certificate.duality_gap(risk, at, value) + allowance
         return gap <= jnp.fmin(4 * allowance, (value - risk.floor) / 100)
 
-    def rest(self, state: State) -> Rest:
-        """With a certificate it is also stuck as soon as the gap is all allowance."""
+    def trend(self, state: State, memory: StoppingState, check: Check) -> tuple[StoppingState, Trend]:
+        """It counts its own idle steps. With a certificate it has also stalled as soon as the gap is all allowance."""
         risk = self.model.risk
         at = _shipped(self.model, state)
         left = jnp.maximum(state.slack, state.least_gain)
         closed = left <= CLOSED * certificate.allowance(risk, at.w, at.z)
-        stuck = _is_spent(state) | closed
-        return Rest(resting=stuck, stuck=stuck, point=None, scale=risk.feature_sizes, outlook=None)
+        return memory, Trend(moved=True, closer=True, stalled=_is_spent(state) | closed)
 
-    def at_minimum(self, state: State) -> jax.Array | None:
+    def is_minimum(self, state: State, memory: StoppingState, now: Report) -> Scalar:
         return state.verdict == Verdict.MINIMUM
 
 

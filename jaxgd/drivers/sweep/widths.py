@@ -1,4 +1,8 @@
-"""How many lanes run as one program: enough for large matrix products, and few enough for the memory and the cache."""
+"""How many lanes run as one program.
+
+Mapped lanes share their batch and the cost of each kernel's call. On a CPU that pays only while a lane's own arrays
+are small: beyond that, one lane at a time stays in the cache, and its matrix products are plain ones.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,11 +12,13 @@ import numpy as np
 
 from jaxgd import _internals
 from jaxgd.drivers.data.arrays import size_in_bytes
+from jaxgd.drivers.host import devices
 from jaxgd.drivers.sweep.families import Family
 
 HOST_BYTES = 4 * 2**30  # for all the groups that run at once on a CPU, or on a device that does not tell its memory
 CACHE_BYTES = 2**23
 CPU_LANES = (32, 1024)  # fewer waste the matrix products; more leave the cache
+SMALL_BYTES = 2**16  # of a lane's state: measured on networks, mapping gains at half of this and loses at twice
 LEAST_SHARE = 8  # lanes, below which another thread costs more than it gains
 CARRY_COPIES = 3  # a lane's carry, the next one, and the one that is held for a lane that has ended
 # A group whose carries take less than this is bound by the cost of its calls, so a narrower one would run no sooner.
@@ -45,21 +51,22 @@ def most_lanes(bytes_of_lane: int, workers: int) -> int:
     return max(statistics.get("bytes_limit", 2 * HOST_BYTES) // 2 // bytes_of_lane, 1)
 
 
-def shape_of(family: Family, workers: int, surviving: float) -> Shape:
+def shape_of(family: Family, surviving: float) -> Shape:
     """The shape of a family's groups, where pruning leaves the share `surviving` of the settings.
 
     Groups keep that shape to the end, so a pruned sweep compiles once and drops whole groups.
     """
     on_cpu = jax.default_backend() == "cpu"
-    if on_cpu and family.lane.has_convolutions:  # mapped, they become grouped ones, for which XLA has no fast kernel
+    if on_cpu and not _gains_from_mapping(family):
         return Shape(1, 1)
+    workers = 1 if devices.is_sharded(family.lanes.job) else devices.workers()
     seeds = len(family.lanes.job.seed)
     busy = BUSY_BYTES["cpu" if on_cpu else "accelerator"] // _carry_bytes(family) // (1 if on_cpu else seeds)
     settings = min(len(family.variants), max(math.ceil(surviving * len(family.variants)), busy))
 
     share = math.ceil(seeds * settings / workers)
     most = min(
-        most_lanes(lane_bytes(family), workers), share if jax.local_device_count() > 1 else max(share, LEAST_SHARE)
+        most_lanes(lane_bytes(family), workers), share if len(devices.local_devices()) > 1 else max(share, LEAST_SHARE)
     )
     width = _even_part(settings, most)
     # Seeds share nothing, and together they make the products batched ones. Only threefry keys can be mapped: another
@@ -70,6 +77,17 @@ def shape_of(family: Family, workers: int, surviving: float) -> Shape:
     return Shape(height, width, _turn(width, family) if on_cpu else None)
 
 
+def _gains_from_mapping(family: Family) -> bool:
+    """On a CPU."""
+    if family.lane.has_convolutions:  # mapped, they become grouped ones, for which XLA has no fast kernel
+        return False
+    job = family.lanes.job
+    shared_bytes = size_in_bytes((job.source.data, job.objective.f))
+    if job.objective.batch_size and job.objective.rows:
+        shared_bytes = shared_bytes * job.objective.batch_size // job.objective.rows
+    return size_in_bytes(family.lane.shapes[0].state) <= max(SMALL_BYTES, shared_bytes)
+
+
 def _even_part(total: int, most: int) -> int:
     """The size of the fewest equal parts of at most `most`."""
     return math.ceil(total / math.ceil(total / most))
@@ -78,11 +96,11 @@ def _even_part(total: int, most: int) -> int:
 def _turn(width: int, family: Family) -> int | None:
     """How many of a group's settings to check at once on a CPU. A turn's work must outweigh reading the data."""
     most = max(CACHE_BYTES, 16 * size_in_bytes(family.lanes.job)) // lane_bytes(family)
-    if most >= width:
+    if 2 * most >= width:  # two turns would gain less than their loop takes to compile
         return None
     return max(size for size in range(1, max(most, 1) + 1) if width % size == 0)
 
 
 def cut(ids: np.ndarray, size: int) -> np.ndarray:
     """Rows of `size` ids. The last is padded with repeats, so that all groups share one program."""
-    return np.pad(ids, (0, -len(ids) % size), mode="edge").reshape(-1, size)
+    return np.concatenate([ids, ids[-1:].repeat(-len(ids) % size)]).reshape(-1, size)

@@ -1,0 +1,144 @@
+"""Running means of what the steps say of their own batches. They take no pass over the objective.
+
+A step only writes its loss and its metrics into a slot, as a scan that logs its loss would. The slots are added up
+once a block, and in an order that depends on the step count alone. So the means are the same to the bit however the
+run is cut into chunks, or stopped and resumed.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._checks import same_shapes
+from jaxgd._tree import Scalar, Tree, like, where, wide
+from jaxgd.drivers.rows import Row
+
+# `Result.batch_values` has a mean between each two of these steps: 8 apart at first, and then 8 to each doubling.
+EDGES = np.array([*range(0, 64, 8), *(k << shift for shift in range(3, 28) for k in range(8, 16)), 2**31 - 1], np.int32)
+
+
+class Means(NamedTuple):
+    row: Row | None  # of the loss and the metrics since the last row of history, if the history holds such means
+    count: Scalar  # of the batches in `row`
+    curve: Any  # of the loss between each two `EDGES`, if the result has `batch_values`
+
+
+class Log(NamedTuple):
+    """A lane's account of its batches."""
+
+    slots: Row  # "value" and the metrics, for each step of a block
+    settled: Means  # up to the last end of a block or of a row,
+    settled_at: Scalar  # which was at this step
+    means: Means  # up to the latest step,
+    step: Scalar  # which is this one
+    grad_norm: Scalar  # of the latest batch
+
+
+def first_log(first: Row, grad_norm: Scalar, block: int, has_rows: bool, has_curve: bool) -> Log:
+    """Until there are steps to average, the `first` batch's loss and metrics stand for their means."""
+    first = jax.tree.map(lambda x: jnp.asarray(x, wide(x)), first)
+    curve = jnp.zeros(len(EDGES) - 1, first["value"].dtype)
+    zero = jnp.int32(0)
+    means = Means(first if has_rows else None, zero, curve if has_curve else None)
+    slots = jax.tree.map(lambda x: jnp.zeros((block, *x.shape), x.dtype), first)
+    return Log(slots, means, zero, means, zero, grad_norm)
+
+
+def write(slots: Row, index: Scalar, entry: Row) -> Row:
+    """`slots` with one step's loss and metrics at this index."""
+    entry = {name: jax.tree.map(jnp.asarray, entry[name]) for name in slots}
+    first = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), slots)
+    if not same_shapes(entry, first):
+        raise ValueError(
+            "the objective's metrics are averaged over the batches, so their shapes cannot depend on the batch's; got "
+            f"{jax.tree.map(np.shape, first)} and {jax.tree.map(np.shape, entry)}. Pass report_on=data to keep them"
+        )
+
+    def put(column: jax.Array, x: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_index_in_dim(column, x, index, 0, allow_negative_indices=False)
+
+    return jax.tree.map(put, slots, like(entry, first))
+
+
+def add_up(log: Log, first_slot: Scalar, t: Scalar, ends_block: Scalar, ends_row: Scalar) -> Log:
+    """The log with its means brought up to step t. Its slots start at the step `first_slot`."""
+    means = log.settled
+    if means.curve is not None:
+        means = means._replace(curve=_longer_curve(means.curve, log.slots["value"], first_slot, log.settled_at, t))
+    if means.row is None:
+        ends_row = False
+    else:
+        steps = first_slot + jnp.arange(len(log.slots["value"]), dtype=jnp.int32)
+        means = _longer_row(means, log.slots, (steps >= log.settled_at) & (steps < t))
+    restarted = means._replace(count=jnp.where(ends_row, 0, means.count))
+    settled, settled_at = where(ends_block | ends_row, (restarted, t), (log.settled, log.settled_at))
+    return like(Log(log.slots, settled, settled_at, means, t, log.grad_norm), log)
+
+
+def _longer_row(means: Means, slots: Row, is_new: jax.Array) -> Means:
+    """A batch whose loss is not finite is left out, as `optax.apply_if_finite` leaves out its update.
+
+    A row that has no other batches is NaN.
+    """
+    counts = is_new & jnp.isfinite(slots["value"])
+    count = means.count + counts.sum(dtype=jnp.int32)
+
+    def mean(old: jax.Array, column: jax.Array) -> jax.Array:
+        new = jnp.sum(column, 0, where=jnp.expand_dims(counts, tuple(range(1, column.ndim))))
+        return (jnp.where(means.count > 0, old * means.count, 0) + new) / count
+
+    return means._replace(row=jax.tree.map(mean, means.row, slots), count=count)
+
+
+def _longer_curve(curve: jax.Array, losses: jax.Array, first_slot: Scalar, since: Scalar, t: Scalar) -> jax.Array:
+    """The curve with the losses from step `since` to t. Only the few means that one block can reach are touched."""
+    reach = int(np.searchsorted(EDGES, len(losses))) + 1
+    first = jax.lax.min(_interval_of(first_slot), np.int32(len(curve) - reach))
+    starts, ends, old = (
+        jax.lax.dynamic_slice_in_dim(x, first, reach, allow_negative_indices=False)
+        for x in (EDGES[:-1], EDGES[1:], curve)
+    )
+    steps = first_slot + jnp.arange(len(losses), dtype=jnp.int32)
+    new_from, new_to = jnp.clip(since, starts, ends), jnp.clip(t, starts, ends)
+    belongs = (steps >= new_from[:, None]) & (steps < new_to[:, None])
+    total = old * (new_from - starts) + jnp.where(belongs, losses, 0).sum(1)
+    new = jnp.where(new_to > new_from, total / (new_to - starts), old)
+    return jax.lax.dynamic_update_slice_in_dim(curve, new, first, 0, allow_negative_indices=False)
+
+
+def _interval_of(t: jax.Array) -> jax.Array:
+    """The k with EDGES[k] <= t < EDGES[k + 1]. It is read off the leading four bits of t, as a search costs kernels."""
+    shift = jax.lax.max(28 - jax.lax.clz(t), np.int32(3))
+    return 8 * (shift - 3) + (t >> shift)
+
+
+def batch_values(logs: list[Any], join: Callable[[list[Tree]], Tree]) -> dict[str, Any]:
+    """Those fields of a result. `join` makes one array of the lanes of all the `logs`."""
+    if logs[0] is None or logs[0].means.curve is None:
+        return {}
+    curve, steps = join([(np.asarray(log.means.curve), np.asarray(log.step)) for log in logs])
+    starts = EDGES[steps.max() > EDGES]
+    values = np.where(starts < steps[..., None], curve[..., : len(starts)], np.nan)
+    return {"batch_values": values, "batch_steps": tuple(starts.tolist())}
+
+
+def rebuilt(template: Log, step: Any, last_row: Row, open_steps: int, curve_steps: Any, curve: Tree) -> Log:
+    """The log of lanes at `step`, from what their result shows. Their `last_row` covers so many `open_steps`."""
+
+    def filled(like: Any, values: Any) -> np.ndarray:
+        return np.broadcast_to(values, like.shape).astype(like.dtype)
+
+    means = template.means._replace(count=filled(template.step, open_steps))
+    if means.row is not None:
+        means = means._replace(row=jax.tree.map(filled, means.row, {name: last_row[name] for name in means.row}))
+    if means.curve is not None:
+        values = filled(means.curve, np.where(EDGES[:-1] < np.asarray(step)[..., None], np.nan, 0))
+        for k, start in reversed(list(enumerate(curve_steps))):
+            if start < np.max(step):
+                values[..., np.searchsorted(EDGES, start, "right") - 1] = curve[..., k]
+        means = means._replace(curve=values)
+    step = filled(template.step, step)
+    return Log(template.slots, means, step, means, step, filled(template.grad_norm, last_row["grad_norm"]))
