@@ -17,7 +17,7 @@ RATES = np.geomspace(1e-4, 3e-3, 32).astype(np.float32)
 def compare(loss, params, data, batch_size, steps, lanes):
     def by_hand(rate, params, data):
         tx, key = optax.adam(rate), jax.random.key(0)
-        return loss(models.optax_minibatches(tx, loss, params, data, key, steps, batch_size), data)
+        return models.trained_loss(tx, loss, params, data, key, steps, batch_size)
 
     options, rates = {"data": data, "batch_size": batch_size, "steps": steps}, RATES[:: 32 // lanes]
     if lanes == 1:
@@ -26,7 +26,7 @@ def compare(loss, params, data, batch_size, steps, lanes):
     else:
         ours = functools.partial(jaxgd.sweep, loss, params, optax.adam, {"learning_rate": rates}, **options)
         peer = functools.partial(jax.jit(jax.vmap(by_hand, (0, None, None))), rates, params, data)
-    ours, peer = race({"ours": lambda: ours().value, "peer": peer}, rounds=2, seconds=0).values()
+    ours, peer = race({"ours": lambda: ours().value, "peer": lambda: peer()[0]}, rounds=2, seconds=0).values()
     np.testing.assert_allclose(np.ravel(ours.answer)[0], np.ravel(peer.answer)[0], rtol=0.2, atol=0.05)
     return both(ours), both(peer), f"{peer.warm / ours.warm:.2f}x"
 

@@ -108,7 +108,9 @@ def largest(tree: Tree) -> jax.Array:
 
 def take_rows(x: jax.Array, index: jax.Array) -> jax.Array:
     """x[index]. On a mesh with Explicit axes the result must say how it is sharded: each batch, as the rows are."""
-    take = functools.partial(x.at[index].get, mode="promise_in_bounds", wrap_negative_indices=False)
+    # No index is negative. Allowing for one slows a CPU's gather, and has a GPU fuse the loss with its gradient.
+    wraps = jax.default_backend() != "cpu"
+    take = functools.partial(x.at[index].get, mode="promise_in_bounds", wrap_negative_indices=wraps)
     sharding = jax.typeof(x).sharding
     if not any(sharding.spec):
         return take()

@@ -47,6 +47,14 @@ class Outline(NamedTuple):
     metrics: Row
 
 
+class _Stepping(NamedTuple):
+    """What goes from step to step within a block."""
+
+    state: Tree
+    evaluations: Scalar
+    grad: Tree  # of the latest batch, if the history shows its norm
+
+
 class Job(Node):
     """All that a lane needs besides its carry."""
 
@@ -155,35 +163,35 @@ class Job(Node):
         """`is_plain` says that `Solver.for_block` has found no rare branch among these steps."""
         solver = self.solver().for_block(block.t, self.block)[0] if is_plain else self.solver()
         feed = self.source.feed(self.seed, block.t, block.count if type(block.count) is int else self.block, fetched)
+        slots = carry.log and carry.log.slots
 
-        def step(i: jax.Array, old: tuple[Tree, ...]) -> tuple[Tree, ...]:
-            state, extra_evaluations, slots, grad = old
-
-            def on(data: Tree) -> tuple[Tree, ...]:
-                new_state, info = solver.step(state, self._batch(data, block.t + i))
-                logged = slots and losses.write(slots, block.slot + i, (info.metrics or {}) | {"value": info.loss})
-                last_grad = None if grad is None else info.grad
-                return like((new_state, extra_evaluations + (info.evaluations - 1), logged, last_grad), old)
+        def step(old: _Stepping, i: jax.Array) -> tuple[_Stepping, Row | None]:
+            def on(data: Tree) -> tuple[_Stepping, Row | None]:
+                state, info = solver.step(old.state, self._batch(data, block.t + i))
+                new = _Stepping(
+                    state, old.evaluations + (info.evaluations - 1), None if old.grad is None else info.grad
+                )
+                return like(new, old), slots and losses.entry(info, slots)
 
             return feed(i, on)
 
-        # Each step's first evaluation is counted outside the loop, so that a plain step spends no kernel on counting.
-        grad = jax.tree.map(jnp.zeros_like, carry.state.params) if self.observers.has_batch_means else None
-        before = carry.state, carry.evaluations + jnp.uint32(block.count), carry.log and carry.log.slots, grad
-        state, evaluations, slots, grad = jax.lax.fori_loop(0, block.count, lambda i, x: step(jnp.int32(i), x), before)
+        # Each step's first evaluation is counted here, so that a plain step spends no kernel on counting.
+        no_grad = jax.tree.map(jnp.zeros_like, carry.state.params) if self.observers.has_batch_means else None
+        before = _Stepping(carry.state, carry.evaluations + jnp.uint32(block.count), no_grad)
+        after, slots = losses.logging_loop(step, before, block.count, slots, block.slot)
+        carry = carry._replace(state=after.state, evaluations=after.evaluations)
+        return self._after_steps(carry, block, slots, after.grad)
 
-        t = block.t + block.count
-        carry = carry._replace(state=state, evaluations=evaluations)
-        params, model_state = solver.point(state)
+    def _after_steps(self, carry: Carry, block: Block, slots: Row, last_grad: Tree) -> Carry:
+        """The carry with what is done once a block: the look for a blow-up, and the sums."""
+        params, model_state = self.solver(self.objective).point(carry.state)
         if self.source.random:  # its checks may be far apart
-            carry = carry._replace(
-                status=jnp.where(jnp.isfinite(total(params)), carry.status, jnp.int32(Status.DIVERGED))
-            )
+            status = jnp.where(jnp.isfinite(total(params)), carry.status, jnp.int32(Status.DIVERGED))
+            carry = carry._replace(status=status)
         if (log := carry.log) is not None:
-            log = log._replace(
-                slots=slots, grad_norm=log.grad_norm if grad is None else like(_length(grad), log.grad_norm)
-            )
-            carry = carry._replace(log=losses.add_up(log, block.t - block.slot, t, block.is_complete, block.ends_row))
+            log = log._replace(slots=slots, grad_norm=log.grad_norm if last_grad is None else _length(last_grad))
+            log = losses.add_up(log, block.t - block.slot, block.t + block.count, block.is_complete, block.ends_row)
+            carry = carry._replace(log=like(log, carry.log))
         if carry.recent is not None:
             carry = carry._replace(recent=self._with_iterate(carry.recent, block, params, model_state))
         return carry

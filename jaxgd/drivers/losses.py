@@ -5,6 +5,8 @@ once a block, and in an order that depends on the step count alone. So the means
 run is cut into chunks, or stopped and resumed.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ import numpy as np
 from jaxgd._checks import same_shapes
 from jaxgd._tree import Scalar, Tree, like, where, wide
 from jaxgd.drivers.rows import Row
+from jaxgd.solvers.base import Info
 
 # `Result.batch_values` has a mean between each two of these steps: 8 apart at first, and then 8 to each doubling.
 EDGES = np.array([*range(0, 64, 8), *(k << shift for shift in range(3, 28) for k in range(8, 16)), 2**31 - 1], np.int32)
@@ -47,20 +50,35 @@ def first_log(first: Row, grad_norm: Scalar, block: int, has_rows: bool, has_cur
     return Log(slots, means, zero, means, zero, grad_norm)
 
 
-def write(slots: Row, index: Scalar, entry: Row) -> Row:
-    """`slots` with one step's loss and metrics at this index."""
-    entry = {name: jax.tree.map(jnp.asarray, entry[name]) for name in slots}
+def entry(info: Info, slots: Row) -> Row:
+    """What a step leaves in its slot."""
+    said = (info.metrics or {}) | {"value": info.loss}
+    said = {name: jax.tree.map(jnp.asarray, said[name]) for name in slots}
     first = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), slots)
-    if not same_shapes(entry, first):
+    if not same_shapes(said, first):
         raise ValueError(
             "the objective's metrics are averaged over the batches, so their shapes cannot depend on the batch's; got "
-            f"{jax.tree.map(np.shape, first)} and {jax.tree.map(np.shape, entry)}. Pass report_on=data to keep them"
+            f"{jax.tree.map(np.shape, first)} and {jax.tree.map(np.shape, said)}. Pass report_on=data to keep them"
         )
+    return like(said, first)
 
-    def put(column: jax.Array, x: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(column, x, index, 0, allow_negative_indices=False)
 
-    return jax.tree.map(put, slots, like(entry, first))
+def logging_loop(step: Callable[..., Tree], carry: Tree, count: Scalar, slots: Tree, slot: Scalar) -> tuple[Tree, Tree]:
+    """`carry, entry = step(carry, i)` for each i below `count`, with the entries in the slots from this one on."""
+
+    def written(slots: Tree, entries: Tree, index: Scalar) -> Tree:
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
+        return jax.tree.map(lambda column, x: put(column, x, index, 0), slots, entries)
+
+    def step_and_write(i: jax.Array, both: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+        carry, new = step(both[0], jnp.int32(i))
+        return carry, written(both[1], jax.tree.map(lambda x: x[None], new), slot + jnp.int32(i))
+
+    if type(count) is not int:
+        return jax.lax.fori_loop(0, count, step_and_write, (carry, slots))
+    # Under `vmap` a scan stacks its outputs in one kernel, where a write of one's own takes three.
+    carry, entries = jax.lax.scan(step, carry, jnp.arange(count, dtype=jnp.int32))
+    return carry, written(slots, entries, slot)
 
 
 def add_up(log: Log, first_slot: Scalar, t: Scalar, ends_block: Scalar, ends_row: Scalar) -> Log:
@@ -75,7 +93,7 @@ def add_up(log: Log, first_slot: Scalar, t: Scalar, ends_block: Scalar, ends_row
         means = _longer_row(means, log.slots, (steps >= log.settled_at) & (steps < t))
     restarted = means._replace(count=jnp.where(ends_row, 0, means.count))
     settled, settled_at = where(ends_block | ends_row, (restarted, t), (log.settled, log.settled_at))
-    return like(Log(log.slots, settled, settled_at, means, t, log.grad_norm), log)
+    return Log(log.slots, settled, settled_at, means, t, log.grad_norm)
 
 
 def _longer_row(means: Means, slots: Row, is_new: jax.Array) -> Means:
@@ -102,9 +120,11 @@ def _longer_curve(curve: jax.Array, losses: jax.Array, first_slot: Scalar, since
         for x in (EDGES[:-1], EDGES[1:], curve)
     )
     steps = first_slot + jnp.arange(len(losses), dtype=jnp.int32)
+    together = math.gcd(len(losses), EDGES[1])  # steps that no edge can part
+    sums = jnp.where((steps >= since) & (steps < t), losses, 0).reshape(-1, together).sum(1)
+    belongs = (steps[::together] >= starts[:, None]) & (steps[::together] < ends[:, None])
     new_from, new_to = jnp.clip(since, starts, ends), jnp.clip(t, starts, ends)
-    belongs = (steps >= new_from[:, None]) & (steps < new_to[:, None])
-    total = old * (new_from - starts) + jnp.where(belongs, losses, 0).sum(1)
+    total = old * (new_from - starts) + jnp.where(belongs, sums, 0).sum(1)
     new = jnp.where(new_to > new_from, total / (new_to - starts), old)
     return jax.lax.dynamic_update_slice_in_dim(curve, new, first, 0, allow_negative_indices=False)
 

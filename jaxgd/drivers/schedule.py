@@ -5,7 +5,7 @@ import math
 import jax
 
 from jaxgd._tree import Tree
-from jaxgd.drivers import rows
+from jaxgd.drivers import losses, rows
 from jaxgd.drivers.compile import Compiler
 from jaxgd.drivers.data.arrays import row_count, size_in_bytes
 from jaxgd.drivers.data.sources import Minibatches, Stream
@@ -62,7 +62,8 @@ def _with_blocks(job: Job, spacing: int, longest: int, options: Options) -> Job:
     every = options.record_every
     if every is None or options.to_minimum:  # the checks for a goal never depend on how the run is recorded
         first = rows.spacing_of_means(spacing, options.steps) if has_means and not on_cpu else spacing
-        block = longest_divisor(first, longest)
+        unit = math.gcd(first, losses.EDGES[1]) if longest >= losses.EDGES[1] else 1  # its losses then add up sooner
+        block = unit * longest_divisor(first // unit, longest // unit)
     elif has_means or every <= ROWS_SUFFICE * spacing:
         spacing = every
         may_stretch = not on_cpu and longest == job.source.longest_block and not isinstance(job.source, Stream)

@@ -13,10 +13,11 @@ from jaxgd.drivers.data import sampling
 from jaxgd.drivers.data.arrays import row_count, size_in_bytes
 from jaxgd.drivers.data.streams import stack_length
 
-MAX_BLOCK = 256  # steps
-MIN_GATHER = 64  # steps: batches of which fewer fit one gather are so large that each may have its own
-CPU_GATHER_BYTES = 2**18  # of rows gathered at once: enough to hide the cost of a gather, and few enough for the cache
-ACCELERATOR_GATHER_BYTES = 2**25
+# Steps. An accelerator takes those after the last whole block one at a time, so there a block is shorter.
+MAX_BLOCK = {"cpu": 1024, "accelerator": 256}
+GATHER_BYTES = 2**18  # of rows that a CPU gathers at once: enough to hide the cost of a gather, and few for the cache
+MIN_GATHER = 64  # batches: if fewer fit, each is so large that it may have a gather of its own
+ROUND_STEPS = 256  # the default spacing of reports is a multiple of up to so many steps, and so of a block
 PASSES_FOR_A_REPORT = 10  # a row costs less in a report than in a batch, so this keeps reports under a tenth
 
 # feed(i, use) is use(data) for the batch of step t + i. It is handed on, as its shape may depend on i.
@@ -41,7 +42,7 @@ class Source(Node):
     @property
     def longest_block(self) -> int:
         """The most steps that one `feed` should serve."""
-        return MAX_BLOCK
+        return MAX_BLOCK["cpu" if jax.default_backend() == "cpu" else "accelerator"]
 
     def steps_worth(self, passes: int) -> int:
         """The number of steps that cost as much as `passes` over the reporting data."""
@@ -73,12 +74,12 @@ class Minibatches(Source):
     @property
     def longest_block(self) -> int:
         batches = self._batches_per_gather()
-        return batches if MIN_GATHER <= batches < MAX_BLOCK else MAX_BLOCK
+        return min(batches, super().longest_block) if batches >= MIN_GATHER else super().longest_block
 
     def steps_worth(self, passes: int) -> int:
         smallest = min(self.n, *(size for _, size in self.sizes))
         steps = _round_up(min(passes, PASSES_FOR_A_REPORT) * self.n, smallest) // smallest
-        unit = min(MAX_BLOCK, 1 << max(steps.bit_length() - 3, 0))  # so that it is a number of whole blocks
+        unit = min(ROUND_STEPS, 1 << max(steps.bit_length() - 3, 0))
         return min(_round_up(steps, unit), 2**30)
 
     def first_batch(self, seed: jax.Array) -> Tree:
@@ -101,9 +102,9 @@ class Minibatches(Source):
         return jax.lax.switch(phase, [functools.partial(in_phase, k) for k in range(len(self.sizes))])
 
     def _batches_per_gather(self) -> int:
-        budget = CPU_GATHER_BYTES if jax.default_backend() == "cpu" else ACCELERATOR_GATHER_BYTES
+        """An accelerator gathers each batch within the kernels that read it."""
         batch_bytes = self.sizes[0][1] * size_in_bytes(self.rows) // self.n
-        return budget // max(batch_bytes, 1)
+        return GATHER_BYTES // max(batch_bytes, 1) if jax.default_backend() == "cpu" else 0
 
     def _draw(self, seed: jax.Array, t: jax.Array, steps: int, phase: int) -> jax.Array:
         """The row indices of some steps, of shape (steps, batch size)."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxgd._tree import Tree
@@ -144,7 +145,7 @@ class Runner:
         t = self.t
         steps = devices.agreed(steps_in_time, self.layout.is_sharded)
         block = self.layout.job.block
-        if MAX_GROWTH * steps >= block:  # whole blocks are the fastest
+        if jax.default_backend() != "cpu" and MAX_GROWTH * steps >= block:  # there only a whole block never waits
             steps += -(t + steps) % block
         every = max(self.every(t + 1), self.history.every)
         stop = min(until, t + steps, (slot(t, every) + room_for(self.history.row) - 1) * every)
