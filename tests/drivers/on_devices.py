@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxgd
-from jaxgd.drivers import compile
+from jaxgd.drivers import compile, schedule
 from tests.drivers.common import DATA, W0, X, Y, chunks_called, squares
 
 RATES = {"learning_rate": [0.001, 0.003, 0.01, 0.02, 0.03]}
@@ -43,6 +43,35 @@ def sweep_uses_every_device():
         np.testing.assert_allclose(lanes.params[i, seed], alone.params, atol=1e-5)
 
 
+def devices_of(call):
+    with chunks_called() as chunks:
+        call()
+    return {device for program, _ in chunks for device in program.runtime_executable().local_devices()}
+
+
+def closures_go_where_their_lanes_do():
+    def closure():
+        return jaxgd.sweep(lambda w: jnp.sum((w - 1) ** 2), W0, jaxgd.gd, RATES, steps=5, seeds=4)
+
+    assert len(devices_of(closure)) == 4
+    with jax.default_device(jax.devices()[2]):
+        for call in (closure, lambda: swept(DATA), lambda: run(DATA)):
+            assert devices_of(call) == {jax.devices()[2]}
+
+    committed = jax.device_put(DATA, jax.devices()[1])
+    scored, wanted = (
+        swept(DATA, score=lambda w, rows=rows: squares(w, rows), prune=True) for rows in (committed, DATA)
+    )
+    np.testing.assert_allclose(scored.score, wanted.score)
+
+
+def reports_in_pieces_take_sharded_rows(mesh):
+    limits = schedule.REPORT_BYTES, schedule.PIECE_BYTES
+    schedule.REPORT_BYTES = schedule.PIECE_BYTES = 1000
+    close(run(tuple(shard(x, mesh, "x") for x in DATA), batch_size=8), run(DATA, batch_size=8))
+    schedule.REPORT_BYTES, schedule.PIECE_BYTES = limits
+
+
 def data_stays_sharded(mesh):
     data = tuple(shard(x, mesh, "x") for x in DATA)
     for options in ({}, {"batch_size": 8}):
@@ -52,6 +81,7 @@ def data_stays_sharded(mesh):
         text = chunks[0][0].as_text()
         assert "f32[50,4]" in text
         assert "f32[200,4]" not in text
+    close(*(run(rows, batch_size=8, score=jnp.sum) for rows in (data, DATA)))
     close(run(data, batch_size=5, sampling="epochs"), run(DATA, batch_size=5, sampling="epochs"))
     problem_is_solved(data)
 
@@ -81,8 +111,10 @@ def four_devices(kind):
     mesh = jax.make_mesh((4,), ("x",), (AxisType[kind],))
     data_stays_sharded(mesh)
     state_is_sharded_as_the_parameters(mesh)
+    reports_in_pieces_take_sharded_rows(mesh)
     if kind == "Auto":
         sweep_uses_every_device()
+        closures_go_where_their_lanes_do()
     else:
         with jax.set_mesh(mesh):
             close(swept(tuple(shard(x, mesh, "x") for x in DATA)), swept(DATA))

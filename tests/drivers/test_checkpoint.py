@@ -189,15 +189,15 @@ def test_keys_and_narrow_floats_in_the_state(tmp_path):
     assert_same(run(100, optimizer=optimizer, checkpoint=tmp_path).history, run(100, optimizer=optimizer).history)
 
 
-def test_an_iterator_that_fails_leaves_a_checkpoint(tmp_path):
+@pytest.mark.parametrize("count", [1, 200, 700])
+def test_an_iterator_that_fails_leaves_a_checkpoint(count, tmp_path):
     def batches(count):
         yield from ((X[i % 190 :][:8], Y[i % 190 :][:8]) for i in range(count))
         raise OSError("disk")
 
     with pytest.raises(OSError, match="disk") as caught:
-        run(900, data=batches(700), batch_size=None, checkpoint=tmp_path)
-    assert (tmp_path / f"step_{caught.value.result.steps}").is_dir()
-    assert caught.value.result.steps > 0
+        run(900, data=batches(count), batch_size=None, checkpoint=tmp_path)
+    assert caught.value.result.steps == jaxgd.load(tmp_path).steps == count
     assert_same(*(run(900, data=batches(900), batch_size=None, checkpoint=folder) for folder in (tmp_path, None)))
 
 

@@ -133,3 +133,15 @@ def test_a_run_with_a_score_opens_whole_and_goes_on_as_it_was_released(name, tmp
     assert_as_released(jaxgd.load(folder), f"{name}/stored", rtol=0)
     for _ in range(2):  # from the stored folder, and from the save that replaced it
         assert_as_released(SCORED[name](steps=SCORED_STEPS, checkpoint=folder), f"{name}/final", rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["score", "folds"])
+def test_it_goes_on_alike_once_report_on_has_been_added(name, tmp_path):
+    folder = shutil.copytree(STORED.with_name("format_2") / f"scored_{name}", tmp_path / "copy")
+    result = SCORED[name](steps=SCORED_STEPS, checkpoint=folder, report_on=BATCHES["data"])
+    assert_as_released(result, f"{name}/final", rtol=1e-4, atol=1e-5)
+    if name == "score":
+        stored = jaxgd.load(STORED.with_name("format_2") / "scored_score")
+        kept = np.isin(stored.batch_steps, result.batch_steps[:-1]) & ~np.isnan(stored.batch_values)
+        early = np.array(stored.batch_steps)[kept] < 192  # the last of them has since been averaged with new steps
+        np.testing.assert_array_equal(result.batch_values[: early.sum()], stored.batch_values[kept][early])

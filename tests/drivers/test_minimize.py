@@ -328,3 +328,17 @@ def test_multi_steps_and_strict_settings():
     assert minimize(bowl, 0.0, optax.MultiSteps(jaxgd.nag(0.5, 0.5), 2), steps=2).params == 1
     with jax.numpy_rank_promotion("raise"), jax.debug_nans(True):
         assert minimize(squares, W0, gd(0.1), data=DATA, batch_size=3, steps=5).status is Status.FINISHED
+
+
+@pytest.mark.parametrize("shrink", [0.1, 0.5, 0.8])
+def test_evaluations_count_the_trials_of_a_search_in_a_chain(shrink):
+    def loss(x):
+        jax.debug.callback(lambda: calls.append(1))
+        return 50 * x**2
+
+    calls = []
+    search = gd(jaxgd.backtracking(shrink=shrink))
+    result = minimize(loss, 1.0, optax.chain(optax.identity(), search), steps=3)
+    jax.effects_barrier()
+    assert result.status == Status.FINISHED
+    assert result.evaluations == len(calls) - len(result.history["step"])

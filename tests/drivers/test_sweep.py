@@ -14,7 +14,7 @@ from sklearn.linear_model import lasso_path
 import jaxgd
 from jaxgd import Status, gd, minimize, sweep
 from jaxgd.drivers.sweep import widths
-from tests.drivers.common import DATA, SOLUTION, W0, X, Y, bowl, compiles_nothing, keep, squares
+from tests.drivers.common import DATA, SOLUTION, W0, X, Y, bowl, chunks_called, compiles_nothing, keep, squares
 
 GRID = {"learning_rate": [1e-4, 0.01, 0.1, 50.0], "momentum": [0.0, 0.9]}
 OPTIONS = {"data": DATA, "batch_size": 8, "steps": 600}
@@ -217,7 +217,9 @@ def test_refusals(changes, message):
     ],
     ids=["minimize", "sweep"],
 )
-def test_ctrl_c_gives_the_partial_result(run):
+def test_ctrl_c_gives_the_partial_result(run, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     run(1)
     threading.Timer(0.4, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt) as caught:
@@ -243,3 +245,25 @@ def test_optimizer_with_a_key_in_its_state():
 
     lanes = sweep(bowl, 2.0, noisy, {"learning_rate": [0.1, 0.2]}, steps=5)
     assert lanes.params[1, 0] == pytest.approx(float(minimize(bowl, 2.0, noisy(0.2), steps=5).params))
+
+
+def test_lanes_that_cannot_fit_in_memory_are_refused_at_once():
+    def init(key):
+        calls.append(key)
+        return np.zeros(10**6, np.float32)
+
+    calls = []
+    jax.random.key(np.uint32(0))
+    with compiles_nothing(), pytest.raises(ValueError, match=r"GiB.*fewer seeds"):
+        sweep(bowl, init, gd, {"learning_rate": [0.1, 0.2, 0.3]}, seeds=100_000, steps=1)
+    assert len(calls) == 1
+
+
+def test_only_small_models_are_mapped():
+    def widths_for(size):
+        with chunks_called() as chunks:
+            sweep(bowl, np.zeros(size), optax.adam, {"learning_rate": np.linspace(0.1, 0.2, 16)}, steps=1)
+        return {carry.status.size for _, (carry, *_) in chunks}
+
+    assert min(widths_for(100)) >= 8
+    assert widths_for(20_000) == {1} or jax.default_backend() != "cpu"

@@ -182,3 +182,26 @@ def test_no_lanes_row_is_lost_to_an_exception(tmp_path):
 def test_the_score_of_a_minimiser_has_its_derivative():
     slope = jax.grad(lambda a: minimize(lambda x: (x - a) ** 2, 0.0, gd(0.5), tol=1e-4, score=jnp.square).score)
     assert slope(3.0) == pytest.approx(6)
+
+
+@pytest.mark.parametrize("rows", [20_000, 19_997])
+def test_a_report_in_pieces_is_fair_to_a_sorted_table(rows, monkeypatch):
+    def per_token(w, batch):
+        tokens, mask = batch
+        return jnp.sum(mask * (tokens - w) ** 2) / mask.sum()
+
+    lengths = np.sort(np.random.default_rng(0).integers(1, 33, rows))
+    mask = np.arange(32) < lengths[:, None]
+    tokens = np.broadcast_to(8 / lengths[:, None], mask.shape)
+    monkeypatch.setattr(schedule, "REPORT_BYTES", 2**20)
+    monkeypatch.setattr(schedule, "PIECE_BYTES", 2**19)
+    result = minimize(per_token, 0.0, gd(0.1), data=(tokens, mask), batch_size=8, steps=0)
+    assert result.value == pytest.approx(np.mean(tokens[mask] ** 2), rel=0.01)
+
+
+@pytest.mark.parametrize(("data", "report_on"), [(DATA, X), (X, DATA), (DATA, (Y, X))])
+def test_report_on_must_be_laid_out_as_data_is(data, report_on):
+    with pytest.raises(ValueError, match="report_on must be laid out as data is"):
+        minimize(
+            lambda w, batch: w * batch[0].sum(), 0.0, gd(0.1), data=data, batch_size=8, steps=1, report_on=report_on
+        )
