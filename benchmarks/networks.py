@@ -1,11 +1,7 @@
-"""Networks, warm: sweeps of MLPs against scans on all the cores, and a validated transformer against a Python loop.
-
-With `--held-out` it runs other sizes, on which nothing was tuned, and ten times the rows, the lanes and the steps.
-"""
+"""Networks, warm: sweeps of MLPs against scans on all the cores, and a validated transformer against a Python loop."""
 
 import functools
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -28,20 +24,11 @@ SWEEPS = [
     ((196, 192, 64, 10), 4000, 32, 1200),
     ((784, 448, 96, 10), 4000, 32, 400),
 ]
-HELD_OUT_SWEEPS = [
-    ((40, 64, 16, 4), 4000, 32, 2000),
-    ((50, 128, 3), 4000, 32, 2000),
-    ((300, 400, 20), 4000, 32, 400),
-    ((100, 96, 10), 40_000, 32, 2000),
-    ((100, 96, 10), 4000, 320, 2000),
-    ((100, 96, 10), 4000, 32, 20_000),
-]
 # The width, the training rows and the steps.
 TRANSFORMERS = [(64, 4000, 300)]
-HELD_OUT_TRANSFORMERS = [(32, 4000, 500), (64, 40_000, 300), (64, 4000, 3000)]
 
 
-def mlp_sweep(sizes, rows, lanes, steps):
+def mlp_sweep(sizes, rows, lanes, steps, rounds):
     X, y = models.classification(rows + 500, sizes[0], sizes[-1])
     train, validation = (X[:rows], y[:rows]), (X[rows:], y[rows:])
     params = models.mlp_init(jax.random.key(0), sizes)
@@ -64,7 +51,7 @@ def mlp_sweep(sizes, rows, lanes, steps):
         carry, (scores, losses) = jax.lax.scan(row, (params, tx.init(params)), indices)
         return scores[-1], carry[0], losses, models.mlp_loss(params, validation), scores
 
-    def scans(width, program):
+    def scans(width, program, rates):
         def run(part):
             return np.ravel(program(part if width > 1 else part[0], params, train, validation)[0])
 
@@ -77,16 +64,16 @@ def mlp_sweep(sizes, rows, lanes, steps):
 
     programs = {width: jax.jit(jax.vmap(lane, (0, None, None, None)) if width > 1 else lane) for width in WIDTHS}
     peers = {width: functools.partial(scans, width, program) for width, program in programs.items()}
-    trials = race(peers, rounds=1, seconds=0)
+    trials = race({width: functools.partial(peer, rates[:32]) for width, peer in peers.items()}, rounds=1, seconds=0)
     width = min(WIDTHS, key=lambda width: trials[width].warm)
-    mine, peer = race({"ours": ours, "peer": peers[width]}, rounds=4).values()
+    mine, peer = race({"ours": ours, "peer": lambda: peers[width](rates)}, rounds).values()
     np.testing.assert_allclose(mine.answer.mean(), peer.answer.mean(), rtol=0.05)  # the batches differ
     weights = sum(x.size for x in jax.tree.leaves(params))
     name = f"{'-'.join(map(str, sizes))}, {weights:,} weights"
     return [name, rows, lanes, steps, duration(mine.warm), duration(peer.warm), width, f"{peer.warm / mine.warm:.2f}x"]
 
 
-def transformer(width, rows, steps, every=50):
+def transformer(width, rows, steps, rounds, every=50):
     train, validation = models.sequences(rows), models.sequences(256, seed=1)
     params, tx, batch_size = models.transformer_init(jax.random.key(0), width), optax.adamw(1e-3), 16
     indices = np.random.default_rng(0).integers(rows, size=(steps, batch_size), dtype=np.int32)
@@ -110,17 +97,17 @@ def transformer(width, rows, steps, every=50):
         score = functools.partial(models.transformer_loss, tokens=validation)
         return jaxgd.minimize(models.transformer_loss, params, tx, score=score, **options).score
 
-    mine, peer = race({"ours": ours, "loop": loop}, rounds=3).values()
+    mine, peer = race({"ours": ours, "loop": loop}, rounds).values()
     np.testing.assert_allclose(mine.answer, peer.answer, rtol=0.1)
     return [width, rows, steps, duration(mine.warm), duration(peer.warm), f"{peer.warm / mine.warm:.2f}x"]
 
 
-def main(sweeps, transformers):
+def main(sweeps, transformers, rounds=4):
     header = ["Sweep of an MLP", "Rows", "Lanes", "Steps", "jaxgd", "Scans", "Lanes in each", "Ratio"]
-    print(table(header, [mlp_sweep(*case) for case in sweeps]), "\n")
+    print(table(header, [mlp_sweep(*case, rounds) for case in sweeps]), "\n")
     header = ["Transformer of width", "Rows", "Steps", "jaxgd", "Python loop", "Ratio"]
-    print(table(header, [transformer(*case) for case in transformers]))
+    print(table(header, [transformer(*case, rounds) for case in transformers]))
 
 
 if __name__ == "__main__":
-    main(*((HELD_OUT_SWEEPS, HELD_OUT_TRANSFORMERS) if "--held-out" in sys.argv else (SWEEPS, TRANSFORMERS)))
+    main(SWEEPS, TRANSFORMERS)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from jaxgd._tree import Node, Scalar, Tree, dot, largest, like, real_dtype, static, total, where, wide
+from jaxgd._tree import Node, Scalar, Tree, largest, like, norm, real_dtype, static, total, where, wide
 from jaxgd.drivers import losses, stopping
 from jaxgd.drivers.carry import Carry, Recent, Snapshot
 from jaxgd.drivers.data.arrays import check_like_data
@@ -14,7 +15,7 @@ from jaxgd.drivers.data.sources import Source, key_for
 from jaxgd.drivers.method import Method
 from jaxgd.drivers.observers import Observers
 from jaxgd.drivers.rows import Row, remainder, slot
-from jaxgd.drivers.stopping import RUNNING, Goal, Reading, Status
+from jaxgd.drivers.stopping import RUNNING, Goal, Status
 from jaxgd.prox import penalty
 from jaxgd.solvers.base import Batch, Check, Finding, Report, Solver, StoppingState
 from jaxgd.solvers.objective import Objective
@@ -26,8 +27,8 @@ class Block(NamedTuple):
 
     t: Scalar  # the steps before it
     count: Scalar  # a Python integer makes a loop of known length, which an accelerator runs without waiting
-    slot: Scalar = 0  # of its first step, in the log of losses
-    is_complete: Scalar = True  # False if the next steps will take the next slots
+    offset: Scalar = 0  # of its first step among the entries of the log
+    is_complete: Scalar = True  # False if the next steps will write the next entries
     ends_row: Scalar = False  # of history
 
 
@@ -150,7 +151,7 @@ class Job(Node):
             return losses.first_log({"value": zero}, zero, self.block, False, True) if has_values else None
         outputs, grad = objective.step_on(x0, objective.reporting)
         first = outputs.metrics | {"value": like(outputs.value + penalty(self.method.prox, x0), zero)}
-        return losses.first_log(first, like(_length(grad), zero), self.block, True, has_values)
+        return losses.first_log(first, like(norm(grad), zero), self.block, True, has_values)
 
     # The steps
 
@@ -163,34 +164,33 @@ class Job(Node):
         """`is_plain` says that `Solver.for_block` has found no rare branch among these steps."""
         solver = self.solver().for_block(block.t, self.block)[0] if is_plain else self.solver()
         feed = self.source.feed(self.seed, block.t, block.count if type(block.count) is int else self.block, fetched)
-        slots = carry.log and carry.log.slots
+        entries = None if carry.log is None else carry.log.entries
 
         def step(old: _Stepping, i: jax.Array) -> tuple[_Stepping, Row | None]:
             def on(data: Tree) -> tuple[_Stepping, Row | None]:
                 state, info = solver.step(old.state, self._batch(data, block.t + i))
-                new = _Stepping(
-                    state, old.evaluations + (info.evaluations - 1), None if old.grad is None else info.grad
-                )
-                return like(new, old), slots and losses.entry(info, slots)
+                grad = None if old.grad is None else info.grad
+                new = _Stepping(state, old.evaluations + (info.evaluations - 1), grad)
+                return like(new, old), None if entries is None else losses.entry(info, entries)
 
             return feed(i, on)
 
         # Each step's first evaluation is counted here, so that a plain step spends no kernel on counting.
-        no_grad = jax.tree.map(jnp.zeros_like, carry.state.params) if self.observers.has_batch_means else None
+        no_grad = optax.tree.zeros_like(solver.point(carry.state)[0]) if self.observers.has_batch_means else None
         before = _Stepping(carry.state, carry.evaluations + jnp.uint32(block.count), no_grad)
-        after, slots = losses.logging_loop(step, before, block.count, slots, block.slot)
+        after, entries = losses.logging_loop(step, before, block.count, entries, block.offset)
         carry = carry._replace(state=after.state, evaluations=after.evaluations)
-        return self._after_steps(carry, block, slots, after.grad)
+        return self._after_steps(carry, block, entries, after.grad)
 
-    def _after_steps(self, carry: Carry, block: Block, slots: Row, last_grad: Tree) -> Carry:
+    def _after_steps(self, carry: Carry, block: Block, entries: Row, last_grad: Tree) -> Carry:
         """The carry with what is done once a block: the look for a blow-up, and the sums."""
         params, model_state = self.solver(self.objective).point(carry.state)
         if self.source.random:  # its checks may be far apart
             status = jnp.where(jnp.isfinite(total(params)), carry.status, jnp.int32(Status.DIVERGED))
             carry = carry._replace(status=status)
         if (log := carry.log) is not None:
-            log = log._replace(slots=slots, grad_norm=log.grad_norm if last_grad is None else _length(last_grad))
-            log = losses.add_up(log, block.t - block.slot, block.t + block.count, block.is_complete, block.ends_row)
+            log = log._replace(entries=entries, grad_norm=log.grad_norm if last_grad is None else norm(last_grad))
+            log = losses.add_up(log, block.t - block.offset, block.t + block.count, block.is_complete, block.ends_row)
             carry = carry._replace(log=like(log, carry.log))
         if carry.recent is not None:
             carry = carry._replace(recent=self._with_iterate(carry.recent, block, params, model_state))
@@ -214,21 +214,23 @@ class Job(Node):
         """The lane's new status, and its row of history. That has step -1 if the lane has ended or is not finite."""
         solver = self.solver()
         now, metrics = self._snapshot(solver, carry, moment.t)
-        memory = stopping.with_start(StoppingState(*carry.stopping), now.report)
+        judged = now.report
+        if self.observers.has_batch_means:  # a mean lags behind the parameters, and one odd batch can swamp it
+            judged = judged._replace(value=like(self.value(judged.params, now.model_state), judged.value))
+        memory = stopping.with_start(StoppingState(*carry.stopping), judged)
         checked = carry._replace(state=None, log=None, recent=None)
         finding = Finding(converged=False, stalled=False)
         if self.goal.to_minimum:
             # Only these checks may meet the goal, so that recording changes no run.
             is_last = moment.ending != RUNNING
             is_decisive = jnp.where(moment.is_scheduled, moment.t > carry.last.step, is_last)
-            check = Check(
-                moment.t, carry.last.report, now.report, is_decisive, is_last, self.goal.tol, self.goal.spacing
-            )
+            goal = self.goal
+            check = Check(moment.t, carry.last.report, now.report, is_decisive, is_last, goal.tol, goal.spacing)
             memory, finding = where(is_decisive, solver.examine(carry.state, memory, check), (memory, finding))
             checked = checked._replace(evaluations=carry.evaluations + is_decisive * solver.traits.report_evaluations)
 
-        is_finite = self._is_finite(now, moment)
-        status = stopping.judge(memory, Reading(now.report.value, is_finite, finding, moment.ending))
+        is_finite = self._is_finite(judged, now.report.value, memory, moment)
+        status = stopping.judge(memory, judged.value, is_finite, finding, moment.ending)
         checked = checked._replace(last=now, stopping=jnp.array(memory, carry.stopping.dtype), status=status)
         if carry.best is not None:
             checked = self._with_patience(checked, moment.every)
@@ -252,18 +254,19 @@ class Job(Node):
             report = solver.report(carry.state)
             metrics = self.objective_with(model_state).metrics(report.params)
         report = like(report._replace(gap=jax.lax.stop_gradient(report.gap)), carry.last.report)
-        return Snapshot(
-            jnp.int32(t), report, model_state, self.score(report.params, model_state, report.value)
-        ), metrics
+        score = self.score(report.params, model_state, report.value)
+        return Snapshot(jnp.int32(t), report, model_state, score), metrics
 
-    def _is_finite(self, now: Snapshot, moment: Moment) -> jax.Array:
-        report = now.report
-        is_finite = jnp.isfinite(report.value) & jnp.isfinite(report.grad_norm)
+    def _is_finite(self, judged: Report, shown_value: Scalar, memory: StoppingState, moment: Moment) -> jax.Array:
         if self.observers.has_batch_means:
-            # Finite parameters after a batch with no finite gradient show that the optimizer has skipped that batch.
-            was_skipped = (moment.t > 0) & ~jnp.isfinite(report.grad_norm)
-            is_finite |= was_skipped & (jnp.isfinite(report.value) | (moment.ending == RUNNING))
-        return is_finite if self.source.random else is_finite & jnp.isfinite(largest(report.params))
+            # The first batch may be one that the optimizer skips. If it never had a value, the means must stand in.
+            may_be_skipped = (moment.t == 0) & (moment.ending == RUNNING)
+            by_means = may_be_skipped | jnp.isfinite(shown_value)
+            return jnp.where(jnp.isfinite(memory.value0), jnp.isfinite(judged.value), by_means)
+        is_finite = jnp.isfinite(judged.value) & jnp.isfinite(judged.grad_norm)
+        if self.source.random:  # each block has looked at the parameters
+            return is_finite
+        return is_finite & jnp.isfinite(largest(judged.params))
 
     def _with_patience(self, carry: Carry, every: Scalar) -> Carry:
         """Keep the row with the best score, and stop once `patience` rows have brought no better one."""
@@ -292,8 +295,3 @@ class Job(Node):
         if self.observers.has_batch_means:
             metrics = jax.tree.map(lambda x: jnp.asarray(x, wide(x)), metrics)
         return Outline(self.row(now, metrics), metrics)
-
-
-def _length(grad: Tree) -> jax.Array:
-    """In one pass, where `_tree.norm` takes three to be safe from overflow."""
-    return jnp.sqrt(dot(grad, grad))

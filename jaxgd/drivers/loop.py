@@ -75,10 +75,9 @@ def _next_block(lanes: Any, span: Span, t: jax.Array, fetched: Tree) -> tuple[Sc
     count = span.steps_from(t, job.block)
 
     def way(count: Scalar, is_plain: bool) -> Any:
-        end = t + count
-        block = Block(
-            t, count, remainder(t, job.block), remainder(end, job.block) == 0, remainder(end, span.every) == 0
-        )
+        is_complete = remainder(t + count, job.block) == 0
+        ends_row = remainder(t + count, span.every) == 0
+        block = Block(t, count, remainder(t, job.block), is_complete, ends_row)
 
         def lane(job: Job, carry: Carry) -> Carry:
             return _if_running(carry.status == RUNNING, job.take_steps(carry, block, fetched, is_plain), carry)

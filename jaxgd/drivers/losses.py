@@ -1,6 +1,6 @@
 """Running means of what the steps say of their own batches. They take no pass over the objective.
 
-A step only writes its loss and its metrics into a slot, as a scan that logs its loss would. The slots are added up
+A step only writes down its loss and its metrics, as a scan that logs its loss would. These entries are added up
 once a block, and in an order that depends on the step count alone. So the means are the same to the bit however the
 run is cut into chunks, or stopped and resumed.
 """
@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxgd._checks import same_shapes
 from jaxgd._tree import Scalar, Tree, like, where, wide
+from jaxgd.drivers.checkpoint.names import fitted
 from jaxgd.drivers.rows import Row
 from jaxgd.solvers.base import Info
 
@@ -25,14 +26,15 @@ EDGES = np.array([*range(0, 64, 8), *(k << shift for shift in range(3, 28) for k
 
 class Means(NamedTuple):
     row: Row | None  # of the loss and the metrics since the last row of history, if the history holds such means
-    count: Scalar  # of the batches in `row`
+    counts: Row | None  # of the batches in each of those,
+    since: Scalar  # which came after this step
     curve: Any  # of the loss between each two `EDGES`, if the result has `batch_values`
 
 
 class Log(NamedTuple):
     """A lane's account of its batches."""
 
-    slots: Row  # "value" and the metrics, for each step of a block
+    entries: Row  # "value" and the metrics, for each step of a block
     settled: Means  # up to the last end of a block or of a row,
     settled_at: Scalar  # which was at this step
     means: Means  # up to the latest step,
@@ -45,16 +47,17 @@ def first_log(first: Row, grad_norm: Scalar, block: int, has_rows: bool, has_cur
     first = jax.tree.map(lambda x: jnp.asarray(x, wide(x)), first)
     curve = jnp.zeros(len(EDGES) - 1, first["value"].dtype)
     zero = jnp.int32(0)
-    means = Means(first if has_rows else None, zero, curve if has_curve else None)
-    slots = jax.tree.map(lambda x: jnp.zeros((block, *x.shape), x.dtype), first)
-    return Log(slots, means, zero, means, zero, grad_norm)
+    row = first if has_rows else None
+    means = Means(row, jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.int32), row), zero, curve if has_curve else None)
+    entries = jax.tree.map(lambda x: jnp.zeros((block, *x.shape), x.dtype), first)
+    return Log(entries, means, zero, means, zero, grad_norm)
 
 
-def entry(info: Info, slots: Row) -> Row:
-    """What a step leaves in its slot."""
+def entry(info: Info, entries: Row) -> Row:
+    """What a step writes down."""
     said = (info.metrics or {}) | {"value": info.loss}
-    said = {name: jax.tree.map(jnp.asarray, said[name]) for name in slots}
-    first = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), slots)
+    said = {name: jax.tree.map(jnp.asarray, said[name]) for name in entries}
+    first = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), entries)
     if not same_shapes(said, first):
         raise ValueError(
             "the objective's metrics are averaged over the batches, so their shapes cannot depend on the batch's; got "
@@ -63,63 +66,67 @@ def entry(info: Info, slots: Row) -> Row:
     return like(said, first)
 
 
-def logging_loop(step: Callable[..., Tree], carry: Tree, count: Scalar, slots: Tree, slot: Scalar) -> tuple[Tree, Tree]:
-    """`carry, entry = step(carry, i)` for each i below `count`, with the entries in the slots from this one on."""
+def logging_loop(
+    step: Callable[..., Tree], carry: Tree, count: Scalar, entries: Tree, offset: Scalar
+) -> tuple[Tree, Tree]:
+    """`carry, entry = step(carry, i)` for each i below `count`, with each written into `entries` from `offset` on."""
 
-    def written(slots: Tree, entries: Tree, index: Scalar) -> Tree:
+    def written(entries: Tree, new: Tree, index: Scalar) -> Tree:
         put = functools.partial(jax.lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
-        return jax.tree.map(lambda column, x: put(column, x, index, 0), slots, entries)
+        return jax.tree.map(lambda column, x: put(column, x, index, 0), entries, new)
 
     def step_and_write(i: jax.Array, both: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
         carry, new = step(both[0], jnp.int32(i))
-        return carry, written(both[1], jax.tree.map(lambda x: x[None], new), slot + jnp.int32(i))
+        return carry, written(both[1], jax.tree.map(lambda x: x[None], new), offset + jnp.int32(i))
 
     if type(count) is not int:
-        return jax.lax.fori_loop(0, count, step_and_write, (carry, slots))
+        return jax.lax.fori_loop(0, count, step_and_write, (carry, entries))
     # Under `vmap` a scan stacks its outputs in one kernel, where a write of one's own takes three.
-    carry, entries = jax.lax.scan(step, carry, jnp.arange(count, dtype=jnp.int32))
-    return carry, written(slots, entries, slot)
+    carry, new = jax.lax.scan(step, carry, jnp.arange(count, dtype=jnp.int32))
+    return carry, written(entries, new, offset)
 
 
-def add_up(log: Log, first_slot: Scalar, t: Scalar, ends_block: Scalar, ends_row: Scalar) -> Log:
-    """The log with its means brought up to step t. Its slots start at the step `first_slot`."""
+def add_up(log: Log, block_start: Scalar, t: Scalar, ends_block: Scalar, ends_row: Scalar) -> Log:
+    """The log with its means brought up to step t. Its entries start at the step `block_start`."""
     means = log.settled
     if means.curve is not None:
-        means = means._replace(curve=_longer_curve(means.curve, log.slots["value"], first_slot, log.settled_at, t))
+        means = means._replace(curve=_longer_curve(means.curve, log.entries["value"], block_start, log.settled_at, t))
     if means.row is None:
         ends_row = False
     else:
-        steps = first_slot + jnp.arange(len(log.slots["value"]), dtype=jnp.int32)
-        means = _longer_row(means, log.slots, (steps >= log.settled_at) & (steps < t))
-    restarted = means._replace(count=jnp.where(ends_row, 0, means.count))
+        steps = block_start + jnp.arange(len(log.entries["value"]), dtype=jnp.int32)
+        means = _longer_row(means, log.entries, (steps >= log.settled_at) & (steps < t))
+    count = jax.tree.map(lambda count: jnp.where(ends_row, 0, count), means.counts)
+    restarted = means._replace(counts=count, since=jnp.where(ends_row, t, means.since))
     settled, settled_at = where(ends_block | ends_row, (restarted, t), (log.settled, log.settled_at))
-    return Log(log.slots, settled, settled_at, means, t, log.grad_norm)
+    return Log(log.entries, settled, settled_at, means, t, log.grad_norm)
 
 
-def _longer_row(means: Means, slots: Row, is_new: jax.Array) -> Means:
-    """A batch whose loss is not finite is left out, as `optax.apply_if_finite` leaves out its update.
+def _longer_row(means: Means, entries: Row, is_new: jax.Array) -> Means:
+    """An entry that is not finite is left out: a batch that the optimizer skips, or a ratio of no cases.
 
-    A row that has no other batches is NaN.
+    A mean that has no other entries is NaN.
     """
-    counts = is_new & jnp.isfinite(slots["value"])
-    count = means.count + counts.sum(dtype=jnp.int32)
 
-    def mean(old: jax.Array, column: jax.Array) -> jax.Array:
-        new = jnp.sum(column, 0, where=jnp.expand_dims(counts, tuple(range(1, column.ndim))))
-        return (jnp.where(means.count > 0, old * means.count, 0) + new) / count
+    def counted(column: jax.Array) -> jax.Array:
+        return jnp.expand_dims(is_new, tuple(range(1, column.ndim))) & jnp.isfinite(column)
 
-    return means._replace(row=jax.tree.map(mean, means.row, slots), count=count)
+    def mean(old: jax.Array, old_count: jax.Array, column: jax.Array, count: jax.Array) -> jax.Array:
+        return (jnp.where(old_count > 0, old * old_count, 0) + jnp.sum(column, 0, where=counted(column))) / count
+
+    count = jax.tree.map(lambda old, column: old + counted(column).sum(0, jnp.int32), means.counts, entries)
+    return means._replace(row=jax.tree.map(mean, means.row, means.counts, entries, count), counts=count)
 
 
-def _longer_curve(curve: jax.Array, losses: jax.Array, first_slot: Scalar, since: Scalar, t: Scalar) -> jax.Array:
+def _longer_curve(curve: jax.Array, losses: jax.Array, block_start: Scalar, since: Scalar, t: Scalar) -> jax.Array:
     """The curve with the losses from step `since` to t. Only the few means that one block can reach are touched."""
     reach = int(np.searchsorted(EDGES, len(losses))) + 1
-    first = jax.lax.min(_interval_of(first_slot), np.int32(len(curve) - reach))
+    first = jax.lax.min(_interval_of(block_start), np.int32(len(curve) - reach))
     starts, ends, old = (
         jax.lax.dynamic_slice_in_dim(x, first, reach, allow_negative_indices=False)
         for x in (EDGES[:-1], EDGES[1:], curve)
     )
-    steps = first_slot + jnp.arange(len(losses), dtype=jnp.int32)
+    steps = block_start + jnp.arange(len(losses), dtype=jnp.int32)
     together = math.gcd(len(losses), EDGES[1])  # steps that no edge can part
     sums = jnp.where((steps >= since) & (steps < t), losses, 0).reshape(-1, together).sum(1)
     belongs = (steps[::together] >= starts[:, None]) & (steps[::together] < ends[:, None])
@@ -137,7 +144,7 @@ def _interval_of(t: jax.Array) -> jax.Array:
 
 def batch_values(logs: list[Any], join: Callable[[list[Tree]], Tree]) -> dict[str, Any]:
     """Those fields of a result. `join` makes one array of the lanes of all the `logs`."""
-    if logs[0] is None or logs[0].means.curve is None:
+    if any(log is None or log.means.curve is None for log in logs):
         return {}
     curve, steps = join([(np.asarray(log.means.curve), np.asarray(log.step)) for log in logs])
     starts = EDGES[steps.max() > EDGES]
@@ -145,13 +152,23 @@ def batch_values(logs: list[Any], join: Callable[[list[Tree]], Tree]) -> dict[st
     return {"batch_values": values, "batch_steps": tuple(starts.tolist())}
 
 
-def rebuilt(template: Log, step: Any, last_row: Row, open_steps: int, curve_steps: Any, curve: Tree) -> Log:
-    """The log of lanes at `step`, from what their result shows. Their `last_row` covers so many `open_steps`."""
+def resumed(stored: Tree, template: Log, step: Any, since: Any, last_row: Row, curve_steps: Any, curve: Tree) -> Log:
+    """The log of lanes that go on from `step`, and whose next row will be a mean over the steps after `since`.
+
+    That is the `stored` one, if it has this run's blocks and rows. Else it is made from what their result shows.
+    """
+    log = fitted(stored, template)
+    if log is not None and (log.means.row is None or np.array_equal(log.settled.since, since)):
+        return log
 
     def filled(like: Any, values: Any) -> np.ndarray:
         return np.broadcast_to(values, like.shape).astype(like.dtype)
 
-    means = template.means._replace(count=filled(template.step, open_steps))
+    def open_steps(like: Any) -> np.ndarray:
+        return filled(like.T, np.transpose(step - since)).T  # the lanes' axes come first
+
+    means = template.means._replace(since=filled(template.step, since))
+    means = means._replace(counts=jax.tree.map(open_steps, jax.tree.map(np.asarray, means.counts)))
     if means.row is not None:
         means = means._replace(row=jax.tree.map(filled, means.row, {name: last_row[name] for name in means.row}))
     if means.curve is not None:
@@ -161,4 +178,4 @@ def rebuilt(template: Log, step: Any, last_row: Row, open_steps: int, curve_step
                 values[..., np.searchsorted(EDGES, start, "right") - 1] = curve[..., k]
         means = means._replace(curve=values)
     step = filled(template.step, step)
-    return Log(template.slots, means, step, means, step, filled(template.grad_norm, last_row["grad_norm"]))
+    return Log(template.entries, means, step, means, step, filled(template.grad_norm, last_row["grad_norm"]))

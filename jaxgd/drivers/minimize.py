@@ -125,6 +125,8 @@ def minimize(
         progress=progress,
         checkpoint=checkpoint,
     ).checked(objective)
+    if earlier is not None and not earlier._has_batch_means:  # its history goes on as it began
+        options.wants_batch_means = False
     if not is_traced:
         resume.report_as_stored(options)
 

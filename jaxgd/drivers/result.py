@@ -58,6 +58,7 @@ class Result(Node):
     evaluations: Scalar = None
     batch_values: Any = None
     batch_steps: tuple[int, ...] = static(default=())
+    _has_batch_means: bool = static(default=False)  # whether its history has those, and no reports
     _log: Any = None  # the means so far, from which a run goes on as if this one had not ended
 
     def __repr__(self) -> str:
@@ -111,7 +112,7 @@ class ConvergenceWarning(UserWarning):
 
 def divergence(result: Result) -> DivergedError:
     """The error for a run that diverged."""
-    if not len(result.history["step"]):
+    if not np.isfinite(result.history["value"]).any():
         return BadStartError(BAD_START, result)
     first, last = result.history["value"][[0, -1]]
     return DivergedError(

@@ -87,14 +87,10 @@ def _inherit(runner: Runner, earlier: Result) -> None:
     (group,) = runner.groups
     if (template := group.carry.log) is None:
         return
-    steps = np.asarray(earlier.history["step"])
-    steps = steps[steps >= 0]
-    row_is_as_before = history.before is None and np.all(steps[-2:-1] % history.every == 0)
-    log = fitted(earlier._log, template) if row_is_as_before or template.means.row is None else None
-    if log is None:
-        last_row = jax.tree.map(lambda x: np.asarray(x)[len(steps) - 1], earlier.history)
-        open_steps = runner.t % history.every if history.before is None else 0
-        log = losses.rebuilt(template, runner.t, last_row, open_steps, earlier.batch_steps, earlier.batch_values)
+    last = np.flatnonzero(np.asarray(earlier.history["step"]) >= 0)[-1]
+    last_row = jax.tree.map(lambda x: np.asarray(x)[last], earlier.history)
+    since = runner.t - runner.t % history.every if history.before is None else runner.t
+    log = losses.resumed(earlier._log, template, runner.t, since, last_row, earlier.batch_steps, earlier.batch_values)
     runner.groups = [group._replace(carry=group.carry._replace(log=jax.tree.map(devices.beside, log, template)))]
 
 
@@ -112,6 +108,10 @@ def continuation(compiler: Compiler, job: Packed, earlier: Result, start: Start,
         raise ValueError("x0 is a Result that cannot go on, as it diverged or holds many runs: start from its params")
     if jax.tree.structure(row) != jax.tree.structure(earlier.history):
         raise ValueError(f"record must keep the columns {list(earlier.history)} of the Result x0; got {list(row)}")
+    for (path, now), old in zip(jax.tree.leaves_with_path(row), jax.tree.leaves(earlier.history), strict=True):
+        if now.shape != old.shape[1:]:
+            column = f"history{jax.tree_util.keystr(path)}"
+            raise ValueError(f"{column} must keep its shape {old.shape[1:]} of the Result x0; got {now.shape}")
     template = compiler.describe(runners.start, job, start.params, start.model_state).shapes
     state = fitted(earlier.state, template.state)
     if state is None:
@@ -146,6 +146,7 @@ def result_of(job: Job, carry: Carry, history: Row, steps: Scalar, status: Scala
         state=carry.state,
         model_state=load_keys(shown.model_state),
         evaluations=evaluations,
+        _has_batch_means=job.observers.has_batch_means,
         **figures,
     )
 

@@ -1,7 +1,6 @@
 """How a run can end, and the judgement made at each check."""
 
 import enum
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,15 +42,6 @@ class Goal(Node):
         return Status.OUT_OF_STEPS if self.to_minimum else Status.FINISHED
 
 
-class Reading(NamedTuple):
-    """What a check has found, in scalars."""
-
-    value: Scalar
-    is_finite: Scalar
-    finding: Finding
-    ending: Scalar  # the status if the run is ended at this check; else RUNNING
-
-
 def first_state(
     objective: Objective, prox: ProxFn | None, x0: Tree, earlier: tuple[Scalar, Scalar] | None
 ) -> StoppingState:
@@ -70,22 +60,22 @@ def first_state(
 
 
 def with_start(memory: StoppingState, now: Report) -> StoppingState:
-    """The state with this report as the run's start, if it is the first."""
-    is_first = jnp.isinf(memory.value0)
+    """The state with this report as the run's start, if it is the first that has a value."""
+    is_first = ~jnp.isfinite(memory.value0)
     return memory._replace(
         value0=jnp.where(is_first, now.value, memory.value0),
         grad_norm0=jnp.where(is_first, jnp.minimum(now.grad_norm, memory.grad_norm0), memory.grad_norm0),
     )
 
 
-def judge(memory: StoppingState, reading: Reading) -> jax.Array:
-    """The run's status after a check: `RUNNING` if it goes on."""
-    status = jnp.where(reading.finding.stalled, Status.STALLED, reading.ending)
-    status = jnp.where(reading.finding.converged, Status.CONVERGED, status)
-    ends_unsolved = status > Status.CONVERGED
+def judge(memory: StoppingState, value: Scalar, is_finite: Scalar, finding: Finding, ending: Scalar) -> jax.Array:
+    """The run's status after a check, from scalars alone. `ending` is its status if nothing here ends it."""
+    status = jnp.where(finding.stalled, Status.STALLED, ending)
+    status = jnp.where(finding.converged, Status.CONVERGED, status)
+    ends_unsolved = (status != RUNNING) & (status != Status.CONVERGED)
     start = jnp.maximum(memory.value0, memory.feasible_value0)
-    is_far_above_start = reading.value > start + DIVERGENCE * jnp.maximum(jnp.abs(start), 1)
-    return jnp.where(~reading.is_finite | (ends_unsolved & is_far_above_start), Status.DIVERGED, status)
+    is_far_above_start = value > start + DIVERGENCE * jnp.maximum(jnp.abs(start), 1)
+    return jnp.where(~is_finite | (ends_unsolved & is_far_above_start), Status.DIVERGED, status)
 
 
 def can_stop(status: Scalar) -> Scalar:

@@ -201,3 +201,63 @@ def test_a_loss_that_turns_nan_under_finite_gradients_is_divergence():
 def test_metrics_whose_shape_is_the_batchs_are_refused():
     with pytest.raises(ValueError, match="report_on=data"):
         run(9, objective=lambda w, batch: (squares(w, batch), {"y": batch[1]}), batch_size={0: 2, 4: 3})
+
+
+@pytest.mark.parametrize(("first_steps", "first_every", "every"), [(20, 16, 2), (10, 10, 4), (21, 7, 14), (30, 20, 40)])
+def test_a_result_goes_on_with_true_means_at_another_spacing(first_steps, first_every, every):
+    assert_rows_are_means(run(50, run(first_steps, record_every=first_every), record_every=every).history)
+
+
+@pytest.mark.parametrize("sizes", [[8, None], [None, 8]])
+def test_a_sweep_in_which_some_lanes_have_no_batches_reports_for_all(sizes):
+    runs = sweep(squares, W0, gd(RATE), {"batch_size": sizes}, data=DATA, steps=50, score=validation)
+    np.testing.assert_allclose(runs.value[:, 0], [squares(w, DATA) for w in runs.params[:, 0]], rtol=1e-5)
+
+
+def test_a_huge_gradient_is_no_divergence():
+    result = minimize(lambda x, batch: 1e20 * x, 1.0, gd(1e-30), data=Y, batch_size=1, steps=20, score=jnp.abs)
+    assert (result.status, result.history["grad_norm"][0]) == (Status.FINISHED, np.float32(1e20))
+
+
+OUTLIER = X, np.where(np.arange(200) == 7, 1e5, Y)
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [
+        ({"data": OUTLIER, "optimizer": optax.chain(optax.clip(1.0), optax.sgd(0.05))}, Status.FINISHED),
+        ({"optimizer": gd(lambda t: jnp.where(t < 8, 4.0, 0.2)), "record_every": 500}, Status.FINISHED),
+        ({"optimizer": gd(lambda t: jnp.where(t < 499, 0.1, 1e6))}, Status.DIVERGED),
+        ({"optimizer": gd(30.0), "record_every": 10, "patience": 3}, Status.DIVERGED),
+    ],
+    ids=["an outlier", "a spike that passes", "the last step", "with patience"],
+)
+def test_divergence_is_judged_at_the_parameters_and_not_by_a_mean(changes, status):
+    assert run(500, throw=False, **changes).status == status
+
+
+@pytest.mark.parametrize("bad", [0, 40])
+def test_the_first_or_the_last_batch_may_be_skipped(bad):
+    def batches():
+        return (np.float32(np.nan if t == bad else 1) for t in range(41))
+
+    call = functools.partial(minimize, lambda x, batch: -x * batch, 0.0, steps=41, score=jnp.abs)
+    result = call(optax.apply_if_finite(optax.sgd(1.0), 3), data=batches())
+    assert (result.status, result.params) == (Status.FINISHED, 40)
+    with pytest.raises(jaxgd.DivergedError, match="diverged" if bad else "not finite at x0"):
+        call(optax.sgd(1.0), data=batches())
+
+
+def test_a_metric_is_the_mean_over_the_batches_that_have_one():
+    def loss(x, batch):
+        return x * batch, {"ratios": jnp.array([batch / batch, 2.0])}
+
+    result = minimize(loss, 0.0, gd(0.1), data=iter(np.arange(80.0) % 3), steps=80, has_aux=True, score=jnp.abs)
+    assert result.history["ratios"][1:].tolist() == [[1, 2]] * 10
+
+
+def test_a_result_with_reports_goes_on_with_them():
+    result = run(25, run(25, report_on=DATA, record_every=10), record_every=10)
+    assert_same(result, run(50, report_on=DATA, record_every=10))
+    with pytest.raises(ValueError, match=r"history\['x'\] must keep its shape"):
+        run(1, run(1, record=lambda w: {"x": w}), record=lambda w: {"x": w[:2]})

@@ -58,6 +58,20 @@ def test_debug_nans_names_the_operation(start, swept):
             minimize(loss, start, gd(1.0), steps=1000)
 
 
+@pytest.mark.parametrize("batch_size", [None, 8])
+def test_debug_nans_follows_a_blow_up_to_its_first_nan(batch_size):
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan"):
+        minimize(squares, W0, optax.sgd(5.0), data=DATA, batch_size=batch_size, steps=1000)
+
+
+def test_debug_nans_sees_a_batch_that_the_means_leave_out():
+    def loss(x, batch):
+        return x**2 + jnp.log(batch).mean()
+
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=r"nan.*log"):
+        minimize(loss, 1.0, gd(0.1), data=np.linspace(-0.01, 1, 200), batch_size=1, steps=3000, score=jnp.abs)
+
+
 def test_debug_infs_names_the_operation_and_a_score_is_watched_too():
     with jax.debug_infs(True), pytest.raises(FloatingPointError, match=r"inf.*exp"):
         minimize(lambda x: -jnp.exp(x), 0.0, gd(1.0), steps=100)

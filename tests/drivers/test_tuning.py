@@ -162,3 +162,10 @@ def test_a_path_that_ran_out_of_steps_goes_on_with_more(tmp_path):
     assert Status.OUT_OF_STEPS in sweep(LASSO, steps=0, **options).status[1:]
     assert (sweep(LASSO, steps=100, **options).status == Status.CONVERGED).all()
     assert (jaxgd.load(tmp_path).status == Status.CONVERGED).all()
+
+
+def test_a_path_that_ends_at_the_step_that_it_had_reached_before_is_saved(tmp_path):
+    options = {"grid": {"l1": [0.003, 0.03, 0.3, 30.0]}, "tol": 1e-5, "checkpoint": tmp_path}
+    for steps in (0, 1, 2, 3, 1000):
+        runs = sweep(LASSO, steps=steps, **options)
+        assert_same(jaxgd.load(tmp_path), runs)

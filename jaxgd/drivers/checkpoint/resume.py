@@ -27,6 +27,7 @@ from jaxgd.drivers.host.runner import Runner
 from jaxgd.drivers.job import Job
 from jaxgd.drivers.options import Options
 from jaxgd.drivers.result import Result
+from jaxgd.drivers.start import is_function
 from jaxgd.drivers.stopping import RUNNING, Status
 
 FIRST_SAVE_SECONDS = 1.0
@@ -38,13 +39,15 @@ def report_as_stored(options: Options) -> None:
     facts = None if options.checkpoint is None else Folder(options.checkpoint).peek_at_facts()
     if facts is None:
         return
-    stored = facts.get("report_on")
-    if stored == digest(identity.BATCH_MEANS):
-        options.wants_batch_means = options.wants_batch_means is None
-        return
-    if options.wants_batch_means is False and options.report_on is None and stored not in (None, digest(None)):
-        options.report_on = None if options.feeder or callable(options.data) else options.data  # it was given as rows
-    options.wants_batch_means = False
+    stored = facts.get("report_on", digest(None))
+    has_report_on = options.wants_batch_means is False
+    if stored == digest(identity.BATCH_MEANS) and not has_report_on:
+        options.wants_batch_means = True  # even if its score has been taken away
+    elif stored != digest(identity.BATCH_MEANS):
+        options.wants_batch_means = False
+    is_table = options.feeder is None and not is_function(options.data)
+    if has_report_on and options.report_on is None and is_table and stored == digest(options.data):
+        options.report_on = options.data  # release 0.2.0 took `report_on=data` for a table like any other
 
 
 class Checkpoint:
@@ -56,7 +59,6 @@ class Checkpoint:
         self.facts = facts
         self.folder = Folder(runner.options.checkpoint, shared=runner.layout.is_sharded)
         self.saved_at: int | None = None  # the number of the folder's save
-        self.saved_progress: int | None = None  # and how far the run had got by then
         self.due = 0.0
 
     @contextlib.contextmanager
@@ -74,16 +76,11 @@ class Checkpoint:
     def is_due(self) -> bool:
         return devices.agreed(time.perf_counter() > self.due, self.runner.layout.is_sharded)
 
-    def _progress(self) -> int:
-        """A number that grows as the run goes on, though a path starts its steps again with each wave."""
-        return self.runner.position.get("wave", 0) * (self.runner.end + 1) + self.runner.t
-
     def save(self, result: Result, unended: list[Group]) -> None:
         """Save the result that the run has if it ends here, and the groups with which it goes on."""
-        progress = self._progress()
-        if progress == self.saved_progress:
+        if not self.runner.has_advanced and self.saved_at is not None:
             return
-        number = progress if self.saved_at is None else max(progress, self.saved_at + 1)
+        number = self.runner.t if self.saved_at is None else max(self.runner.t, self.saved_at + 1)
         began = time.perf_counter()
         run = {
             "facts": self.facts,
@@ -97,7 +94,7 @@ class Checkpoint:
         }
         self.folder.write(number, {"result": result.stored(), "run": run})
         self.saved_at = number
-        self.saved_progress = progress
+        self.runner.has_advanced = False
         now = time.perf_counter()
         self.due = now + max((now - began) / COST_SHARE, FIRST_SAVE_SECONDS)
 
@@ -125,7 +122,6 @@ class Checkpoint:
         else:
             for group in runner.groups:
                 runner.history.told[np.ix_(*group.places)] = group.carry.last.step
-        self.saved_progress = self._progress()
 
     def _recognised(self, tree: dict[str, Tree]) -> format1.Saved:
         """What a checkpoint of format 2 holds, or a refusal if it is another run's."""
@@ -139,7 +135,7 @@ class Checkpoint:
         settings = [name for name in differing if name.startswith("setting of")]
         if settings:  # they change all else
             raise self.folder.refusal(f"was saved under another {settings[0]}")
-        if "grid" not in differing:
+        if "grid" not in differing and "report_on" not in differing:  # or the figures are not comparable
             now = self.behaviour
             if run["counts"] != self.counts:
                 now = identity.behaviour(self.runner.compiler, self.specimens, run["counts"])
@@ -195,16 +191,16 @@ def _placed_like(x: Any, template: Any) -> Any:
 
 
 def _with_logs(runner: Runner, saved: format1.Saved, carries: list[Carry]) -> list[Carry]:
-    """The carries with their means so far. Where the stored log does not suit this run, the result shows them."""
-    history = runner.history
-    suits = history.every == saved.every or not history.means
-    parts = runner.layout.by_family((history.rows_at(runner.t), saved.batch_values))
+    """The carries with their means so far."""
+    parts = runner.layout.by_family((runner.history.rows_at(runner.t), saved.batch_values))
 
     def with_log(carry: Carry, stored: dict[str, Tree], part: Tree) -> Carry:
-        if carry.log is None or (suits and fitted(stored.get("log"), carry.log) is not None):
+        if carry.log is None:
             return carry
-        reached = np.where(np.asarray(carry.status) == RUNNING, runner.t, np.asarray(carry.last.step))
-        log = losses.rebuilt(carry.log, reached, part[0], runner.t % history.every, saved.batch_steps, part[1])
+        step = np.where(np.asarray(carry.status) == RUNNING, runner.t, np.asarray(carry.last.step))
+        since = step - step % runner.history.every
+        last_row, curve = part
+        log = losses.resumed(stored.get("log"), carry.log, step, since, last_row, saved.batch_steps, curve)
         return carry._replace(log=log)
 
     return list(map(with_log, carries, saved.carries, parts, strict=True))

@@ -74,27 +74,27 @@ def room_for(row: Row) -> int:
     return max(min(ROW_BYTES // size_in_bytes(row), ROWS + 2), 3)
 
 
-def _chunk(lanes: Any, carry: Carry, span: Span, fetched: Tree, outline: Row) -> tuple[Carry, Row]:
-    """Each column of `outline` has the shape of its entries, after an axis of length 0."""
-    row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), outline)
+def _chunk(lanes: Any, carry: Carry, span: Span, fetched: Tree, no_rows: Row) -> tuple[Carry, Row]:
+    """Each column of `no_rows` has the shape of its entries, after an axis of length 0."""
+    row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), no_rows)
     rows = lanes.map(lambda *_: blank_rows(row, room_for(row)), carry.status)
     return loop.advance(lanes, carry, rows, span, fetched)
 
 
-class Chunk:
+class CompiledLoop:
     """`loop.advance`, compiled for one group. A call donates the carry that it is given."""
 
     def __init__(self, compiler: Compiler, group: Group, fetched: Tree, row: Row) -> None:
         """Start to compile. `fetched` holds an iterator's batches, and `row` has the shapes of a row of history."""
         self.lanes: Packed = group.lanes
         self.fetched = fetched
-        self.outline = jax.tree.map(lambda x: np.empty((0, *x.shape), x.dtype), row)
+        self.no_rows = jax.tree.map(lambda x: np.empty((0, *x.shape), x.dtype), row)
         job = self.lanes.job.first
         is_alone = group.carry.status.size == 1  # the products of several lanes are of matrices
         is_fit = job.method.optimizer is None and job.objective.problem is not None
         is_thorough = is_alone and not (is_fit and size_in_bytes(self.lanes.arrays) < SMALL_FIT_BYTES)
-        arguments = group.carry, Span(*np.zeros(len(Span._fields), np.int32)), fetched, self.outline
+        arguments = group.carry, Span(*np.zeros(len(Span._fields), np.int32)), fetched, self.no_rows
         self.program = compiler.compile(_chunk, self.lanes, *arguments, donate=True, thorough=is_thorough)
 
     def __call__(self, carry: Carry, span: Span) -> tuple[Carry, Row]:
-        return self.program(self.lanes, carry, Span(*np.array(span, np.int32)), self.fetched, self.outline)
+        return self.program(self.lanes, carry, Span(*np.array(span, np.int32)), self.fetched, self.no_rows)

@@ -69,7 +69,8 @@ class History:
     def inherit(self, rows: Row) -> None:
         """Start from an earlier run's rows. At this table's spacing they become part of it, as if nothing had ended."""
         rows = jax.tree.map(lambda x: np.asarray(x)[np.asarray(rows["step"]) >= 0], rows)
-        if np.any(rows["step"][:-1] % self.every):
+        has_wider_mean = self.means and np.any(np.diff(rows["step"][-2:]) > self.every)
+        if has_wider_mean or np.any(rows["step"][:-1] % self.every):
             self.before = rows
         else:
             self.write(rows)

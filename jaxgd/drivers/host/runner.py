@@ -14,7 +14,7 @@ from jaxgd.drivers.carry import Carry
 from jaxgd.drivers.compile import Compiler
 from jaxgd.drivers.data.streams import Stack
 from jaxgd.drivers.host import debugging, devices
-from jaxgd.drivers.host.groups import Chunk, Group, Layout, room_for
+from jaxgd.drivers.host.groups import CompiledLoop, Group, Layout, room_for
 from jaxgd.drivers.host.history import History, check_size
 from jaxgd.drivers.host.interrupts import ctrl_c_deferred
 from jaxgd.drivers.job import Job, Outline
@@ -27,7 +27,7 @@ from jaxgd.tracing.calls import Packed
 
 CHUNK_SECONDS = 0.25
 MAX_GROWTH = 8  # of one chunk over the last, which may have missed a costly check
-MOST_TURNS = 10  # of groups on one worker within that time: with more, the calls would cost over a percent
+GROUPS_IN_TIME = 10  # that share this time on one worker: with more, their calls would cost over a percent
 
 type Hook = Callable[[Runner], None]
 
@@ -60,8 +60,10 @@ class Runner:
         self.end = t + (job.solver(job.objective).traits.budget if options.steps is None else options.steps)
         self.opens = True  # whether step t still needs its check
         self.groups: list[Group] = []
-        self.chunks: dict[Packed, Chunk] = {}
+        self.loops: dict[Packed, CompiledLoop] = {}
         self.position: dict[str, Any] = {}  # what a loop around `drive` must find again in a checkpoint
+        self.is_watched = debugging.is_watching(compiler.debugging)
+        self.has_advanced = False  # since it was last saved or restored
         self.is_intact = True  # False while the carries are in the middle of a change
         self.spacing = first_spacing(job, self.end, options.record_every)
         self.history = History(row, layout.shape, self.every(t), averaged)
@@ -105,7 +107,7 @@ class Runner:
             groups.append(Group(lanes, places, program.shapes))
             calls.append(functools.partial(program, lanes, *tree))
             if not program.entry.is_ready() and not self.layout.is_sharded and lanes.device is None:
-                self._chunk(groups[-1], None)  # so that the two compile side by side
+                self._loop_of(groups[-1], None)  # so that the two compile side by side
         return [group._replace(carry=carry) for group, carry in zip(groups, self.call_all(calls), strict=True)]
 
     def advance(self, until: int) -> bool:
@@ -114,31 +116,32 @@ class Runner:
         stack = None if feeder is None else feeder.at(self.t)
         if feeder is not None and stack is None:
             return False
-        chunks = self._chunks(self.groups, stack)
-        for chunk in chunks.values():  # so that compiling does not count as running
-            chunk.program.entry.wait()
-        timed = chunk.program.entry
-        turns = min(len(chunks), MOST_TURNS * devices.workers())
-        stop = self._next_stop(min(until, stack.stop) if stack else until, max(int(timed.pace / turns), 1))
+        loops = self._loops_of(self.groups, stack)
+        entries = [loop.program.entry for loop in loops.values()]
+        for entry in entries:  # so that compiling does not count as running
+            entry.wait()
+        timed = entries[0]
+        sharers = min(len(loops), GROUPS_IN_TIME * devices.workers())
+        stop = self._next_stop(min(until, stack.stop) if stack else until, max(int(timed.pace / sharers), 1))
         # A checkpoint holds the run as it would go on, so there the check that ends it comes after the save.
         closes = stop == self.end and self.options.checkpoint is None
 
         began = time.perf_counter()
         with self.changing():
             ending = self.layout.job.goal.at_the_end if closes else RUNNING
-            self.groups = self._run(chunks, self.groups, self.history, stop, ending)
+            self.groups = self._run(loops, self.groups, self.history, stop, ending)
             if not self.is_running:
-                stop = max(self.t, *(int(np.array(self.groups[i].carry.last.step).max()) for i in chunks))
-            timed.pace = _next_pace(timed.pace, (stop - self.t) * len(chunks), time.perf_counter() - began)
+                stop = max(self.t, *(int(np.array(self.groups[i].carry.last.step).max()) for i in loops))
+            timed.pace = _next_pace(timed.pace, (stop - self.t) * len(loops), time.perf_counter() - began)
             self.t = stop
             self.opens = False
+            self.has_advanced = True
         return True
 
     def closed(self, groups: list[Group], ending: int, history: History | None = None) -> list[Group]:
         """The groups after a check that ends their lanes at step t, with this status unless it finds a better one."""
-        return self._run(
-            self._chunks(groups, None), groups, self.history if history is None else history, self.t, ending
-        )
+        history = self.history if history is None else history
+        return self._run(self._loops_of(groups, None), groups, history, self.t, ending)
 
     def _next_stop(self, until: int, steps_in_time: int) -> int:
         """The step at which the next chunk stops, for the time that it takes and the rows that it holds."""
@@ -147,6 +150,8 @@ class Runner:
         block = self.layout.job.block
         if jax.default_backend() != "cpu" and MAX_GROWTH * steps >= block:  # there only a whole block never waits
             steps += -(t + steps) % block
+        if self.is_watched:
+            steps = min(steps, block, debugging.MOST_STEPS)
         every = max(self.every(t + 1), self.history.every)
         stop = min(until, t + steps, (slot(t, every) + room_for(self.history.row) - 1) * every)
         if self.options.callback is not None:
@@ -155,34 +160,35 @@ class Runner:
             return min(stop, ROWS * every)
         return stop
 
-    def _chunks(self, groups: list[Group], stack: Stack | None) -> dict[int, Chunk]:
-        """The chunk of each group that is running, by its place."""
-        return {i: self._chunk(group, stack) for i, group in enumerate(groups) if group.is_running}
+    def _loops_of(self, groups: list[Group], stack: Stack | None) -> dict[int, CompiledLoop]:
+        """The loop of each group that is running, by its place."""
+        return {i: self._loop_of(group, stack) for i, group in enumerate(groups) if group.is_running}
 
-    def _chunk(self, group: Group, stack: Stack | None) -> Chunk:
-        """A group keeps its chunk, unless an iterator's batches or its carry's sharding may have changed."""
+    def _loop_of(self, group: Group, stack: Stack | None) -> CompiledLoop:
+        """A group keeps its loop, unless an iterator's batches or its carry's sharding may have changed."""
         feeder = self.options.feeder
-        if group.lanes not in self.chunks or feeder is not None or self.layout.is_sharded:
+        if group.lanes not in self.loops or feeder is not None or self.layout.is_sharded:
             stack = feeder.idle() if stack is None and feeder is not None else stack
             fetched = None if stack is None else (stack.batches, np.int32(stack.first))
-            self.chunks[group.lanes] = Chunk(self.compiler, group, fetched, self.history.row)
-        return self.chunks[group.lanes]
+            self.loops[group.lanes] = CompiledLoop(self.compiler, group, fetched, self.history.row)
+        return self.loops[group.lanes]
 
     def _run(
-        self, chunks: dict[int, Chunk], groups: list[Group], history: History, stop: int, ending: int
+        self, loops: dict[int, CompiledLoop], groups: list[Group], history: History, stop: int, ending: int
     ) -> list[Group]:
-        """The groups after their chunks from step t to `stop`. The rows go into `history`."""
+        """The groups after a chunk from step t to `stop`. The rows go into `history`."""
         history.widen(self.every(stop))
         calls = []
-        for i, chunk in chunks.items():
-            job = chunk.lanes.job.first
+        for i, loop in loops.items():
+            job = loop.lanes.job.first
             spacing = history.every if job.observers.has_batch_means else job.goal.spacing
             span = Span(self.t, stop, self.opens, ending, history.every, spacing)
-            calls.append(functools.partial(debugging.watched(chunk, self.compiler.debugging), groups[i].carry, span))
+            watched = functools.partial(debugging.watch, loop, self.compiler.debugging, self.end)
+            calls.append(functools.partial(watched if self.is_watched else loop, groups[i].carry, span))
 
         groups = list(groups)
         prefetch = self.options.feeder.prefetch if self.options.feeder is not None and stop > self.t else None
-        for i, (carry, rows) in zip(chunks, self.call_all(calls, prefetch), strict=True):
+        for i, (carry, rows) in zip(loops, self.call_all(calls, prefetch), strict=True):
             history.write(rows, groups[i].places)
             groups[i] = groups[i].holding(carry)
         return groups

@@ -75,6 +75,8 @@ def sweep(
     fold_of_row = None if folds is None else read_folds(folds, objective, options)
     fold_count = 0 if fold_of_row is None else int(fold_of_row.max()) + 1
     space = read_space(grid, optimizer, len(seed_array) * max(fold_count, 1))
+    if any(setting.get("batch_size", 0) is None for setting in space.settings):
+        options.wants_batch_means = False  # a column means the same in every lane, and some have no batches
     factories = [optimizer] if space.optimizers is None else list(space.optimizers.values())
     routes = route(space.names, objective, factories, x0, options)
     parts = [Split(objective, options)]
@@ -85,7 +87,7 @@ def sweep(
     with Compiler(order=2 if options.to_minimum or None in factories else 1) as compiler:
         families = Planner(compiler, space, parts, factories, routes, x0, seed_array, rungs).families()
         is_path = path.is_path(families, options) and not rungs
-        surviving = pruning.places(len(space.settings), len(rungs)) / len(space.settings)
+        surviving = pruning.survivor_count(len(space.settings), len(rungs)) / len(space.settings)
         is_alone = is_path or compiler.debugging["disable_jit"]
         shapes = [widths.Shape(1, 1) if is_alone else widths.shape_of(family, surviving) for family in families]
         fleet = Fleet(families, shapes, space, fold_count)

@@ -141,7 +141,7 @@ class Planner:
     def _can_map(self, name: str) -> bool:
         others = [other for other in self.space.names if not self._may_map(other)]
         try:
-            for ids in self._groups(others):
+            for ids in self._alike(others):
                 self._family(ids[:1], 0, [name])
         except NOT_TRACEABLE:
             return False
@@ -182,20 +182,21 @@ class Planner:
             problem = self.problem and self.problem.with_keywords(**pick(setting, self.problem.keywords))
             method.check_method(problem, self._optimizer(index), self.options.prox, None)
 
-    def _groups(self, looped: list[str]) -> list[list[int]]:
+    def _alike(self, looped: list[str]) -> list[list[int]]:
         """The settings that share their optimizer, the values of the `looped` names, and the form of their model."""
         groups: dict[Hashable, list[int]] = {}
         forms: list[Start] = []
         for index, setting in enumerate(self.space.settings):
             start = self._start(0, setting)
             form = next((i for i, other in enumerate(forms) if _same_form(start, other)), len(forms))
-            forms[form : form + 1] = [start]
+            if form == len(forms):
+                forms.append(start)
             shared = self._which_factory(index), form, *(_identity(setting[name]) for name in looped)
             groups.setdefault(shared, []).append(index)
         return list(groups.values())
 
     def _families(self, mapped: list[str]) -> list[Family]:
-        groups = self._groups([name for name in self.space.names if name not in mapped])
+        groups = self._alike([name for name in self.space.names if name not in mapped])
         return [self._family(ids, fold, mapped) for ids in groups for fold in range(len(self.splits))]
 
     def _family(self, ids: list[int], fold: int, mapped: list[str]) -> Family:
@@ -235,8 +236,8 @@ class Planner:
 
     def _start(self, seed_index: int, setting: Setting) -> Start:
         """Lanes that give the same to `x0` and to `model_state` share one call of them."""
-        is_random = is_function(self.x0) or is_function(self.options.model_state)
-        key = seed_index if is_random else 0, *(_identity(setting.get(name)) for name in self.named_by_start)
+        depends_on_seed = is_function(self.x0) or is_function(self.options.model_state)
+        key = seed_index if depends_on_seed else 0, *(_identity(setting.get(name)) for name in self.named_by_start)
         if key not in self.starts:
             self.starts[key] = read_start(
                 self.objective, self.x0, self.options.model_state, self.seeds[seed_index], setting
@@ -245,8 +246,8 @@ class Planner:
 
     def _stacked_starts(self, variants: np.ndarray) -> Start:
         settings = [self.space.settings[variant // len(self.splits)] for variant in variants]
-        is_random = is_function(self.x0) or is_function(self.options.model_state)
-        seeds = range(len(self.seeds) if is_random else 1)
+        depends_on_seed = is_function(self.x0) or is_function(self.options.model_state)
+        seeds = range(len(self.seeds) if depends_on_seed else 1)
         distinct = settings if self.named_by_start else settings[:1]
         starts = [self._start(seed, setting) for seed in seeds for setting in distinct]
         view = starts[0].view

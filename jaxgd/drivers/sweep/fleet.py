@@ -149,6 +149,7 @@ class Fleet:
             **jax.tree.map(lambda x: to_axes(x, shape, self.folds), fields),
             **stacked(records, shape, self.folds),
             batch_steps=batch_steps,
+            _has_batch_means=self.job.observers.has_batch_means,
             grid=self.space.grid,
             settings=self.space.settings,
             seeds=self.job.seed.tolist(),

@@ -37,7 +37,7 @@ class Recipe(Node):
         def filled(leaf: Any) -> Any:
             return _Made(self, values, leaf) if isinstance(leaf, _Place) else leaf
 
-        return jax.tree.map(filled, afresh(_outline, self, values), is_leaf=lambda x: isinstance(x, _Place))
+        return jax.tree.map(filled, afresh(_skeleton, self, values), is_leaf=lambda x: isinstance(x, _Place))
 
     def parts(self, values: dict[str, Any]) -> tuple[list[Any], Any]:
         """The numbers and the foreign functions of the method, and its structure. It runs the user's factory."""
@@ -52,7 +52,7 @@ class _Place(Node):
     index: int = static()
 
 
-def _outline(recipe: Recipe, values: dict[str, Any]) -> Method:
+def _skeleton(recipe: Recipe, values: dict[str, Any]) -> Method:
     parts, structure = recipe.parts(values)
     return structure.unflatten(_Place(i) if method.is_foreign(x) else method.plain(x) for i, x in enumerate(parts))
 

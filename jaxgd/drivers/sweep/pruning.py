@@ -37,7 +37,7 @@ def rungs(prune: Any, settings: int, steps: int | None) -> list[int]:
     return sorted(rung for rung in {max(steps // share, earliest) for share in shares} if rung < steps)
 
 
-def places(settings: int, passed: int) -> int:
+def survivor_count(settings: int, passed: int) -> int:
     """How many of the settings go on after so many rungs."""
     return min(max(math.ceil(settings / 2**passed), FEWEST), settings)
 
@@ -45,14 +45,14 @@ def places(settings: int, passed: int) -> int:
 def survivors(scores: np.ndarray, passed: int) -> np.ndarray:
     """Which settings go on, from their scores (inf for those that are out) at the last of the `passed` rungs."""
     ranks = np.argsort(np.argsort(scores, kind="stable"))
-    return np.isfinite(scores) & (ranks < places(len(scores), passed))
+    return np.isfinite(scores) & (ranks < survivor_count(len(scores), passed))
 
 
 def successive_halving(fleet: Fleet, rungs: list[int], runner: Runner, hooks: Sequence[Hook]) -> None:
     """Drive the lanes from rung to rung, and end the losers at each."""
     if rungs and (group := runner.groups[-1]).is_running:
         runner.compiler.compile(_recent_scores, group.lanes, group.carry)  # while the first steps compile
-    for passed, rung in enumerate(rungs, 1):
+    for halvings, rung in enumerate(rungs, 1):
         if rung <= runner.position["passed"]:  # as in a run that was resumed
             continue
         drive(runner, hooks, until=rung)
@@ -61,7 +61,7 @@ def successive_halving(fleet: Fleet, rungs: list[int], runner: Runner, hooks: Se
         with runner.changing():
             scores = _scores(fleet, runner)
             if np.isfinite(scores).any():
-                _drop_all_but(np.repeat(survivors(scores, passed), max(fleet.folds, 1)), fleet, runner)
+                _drop_all_but(np.repeat(survivors(scores, halvings), max(fleet.folds, 1)), fleet, runner)
             runner.position["passed"] = rung
         for hook in hooks:
             hook(runner)

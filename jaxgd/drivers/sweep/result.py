@@ -86,6 +86,7 @@ class Sweep(Result):
             evaluations=int(self.evaluations[index]),
             batch_values=None if self.batch_values is None else self.batch_values[index],
             batch_steps=self.batch_steps,
+            _has_batch_means=self._has_batch_means,
         )
 
     def _by_setting(self, x: np.ndarray) -> np.ndarray:
@@ -126,7 +127,7 @@ class Sweep(Result):
         return best
 
     def _no_winner(self) -> Exception:
-        if not np.any(self.history["step"] >= 0):
+        if not np.isfinite(self.history["value"]).any():
             return DivergedError(f"no setting ran: {BAD_START}", self)
         if not np.any(self.status == Status.DIVERGED):
             return ValueError("no setting has a finite score on every seed: check the score function")
