@@ -40,7 +40,7 @@ def test_flax_with_dropout_through_minimize_and_sweep():
     runs = jaxgd.sweep(loss, init, jaxgd.heavy_ball, {"learning_rate": [1e-4, 0.05]}, score=error, **options)
     assert runs.best().hyperparams == {"learning_rate": 0.05}
     assert runs.best().score < 0.15
-    alone = jaxgd.minimize(loss, init, jaxgd.heavy_ball(1e-4), **options)
+    alone = jaxgd.minimize(loss, init, jaxgd.heavy_ball(1e-4), score=error, **options)
     np.testing.assert_allclose(alone.value, runs.value[0, 0], rtol=1e-4)
 
 
