@@ -210,11 +210,19 @@ def test_an_accelerator_takes_a_rows_steps_in_one_loop_of_known_length_on_a_dona
     chex.assert_trees_all_close(found.history, minimize(squares, x0, gd(0.1), **options).history, rtol=1e-3)
 
 
-@pytest.mark.parametrize("options", [{}, {"window_strides": (2, 1), "rhs_dilation": (1, 2), "feature_group_count": 2}])
-def test_convolutions_keep_their_numbers(options):
+@pytest.mark.parametrize("channels", [4, 6], ids=["as patches", "by XLA"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"window_strides": (2, 3), "padding": ((2, -1), (0, 3))},
+        {"window_strides": (2, 1), "rhs_dilation": (1, 2), "feature_group_count": 2},
+    ],
+)
+def test_convolutions_keep_their_numbers(options, channels):
     rng = np.random.default_rng(0)
-    images = rng.normal(size=(3, 4, 7, 6)).astype(np.float32)
-    kernel = rng.normal(size=(2, 4 // options.get("feature_group_count", 1), 3, 2)).astype(np.float32)
+    images = rng.normal(size=(3, channels, 7, 6)).astype(np.float32)
+    kernel = rng.normal(size=(2, channels // options.get("feature_group_count", 1), 3, 2)).astype(np.float32)
 
     def loss(params):
         arguments = {"window_strides": (1, 1), "padding": "SAME"} | options
