@@ -27,7 +27,7 @@ from jaxgd.tracing.calls import Packed
 
 CHUNK_SECONDS = 0.25
 MAX_GROWTH = 8  # of one chunk over the last, which may have missed a costly check
-GROUPS_IN_TIME = 10  # that share this time on one worker: with more, their calls would cost over a percent
+GROUPS_IN_TIME = 2  # that share this time on one worker. Each call pays some milliseconds for new pages of memory.
 
 type Hook = Callable[[Runner], None]
 
