@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxgd import _checks
+from jaxgd._internals import under_trace
 from jaxgd._tree import Scalar, Tree
 from jaxgd.drivers import method, schedule
 from jaxgd.drivers.compile import Compiler
@@ -49,6 +50,8 @@ def resolve(
         settled = settled.replace(searches=found.searches)
     goal = Goal(options.tol, options.to_minimum, options.patience)
     job = Job(bound, settled, source, seed, goal, _observers(bound, source, start, options, settings))
+    only_descends = optimizer is None and not job.is_random  # as the default method does, by its line search
+    job = job.replace(has_fallback=not only_descends and not under_trace())
     return schedule.planned(compiler, job, start, options)
 
 

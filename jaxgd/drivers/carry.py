@@ -24,6 +24,13 @@ class Recent(NamedTuple):
     model_state: Tree
 
 
+class Fallback(NamedTuple):
+    """A copy of the solver's state, to which a lane goes back if it diverges."""
+
+    step: Scalar
+    state: Tree
+
+
 class Carry(NamedTuple):
     """Once the lane has ended, nothing in it changes."""
 
@@ -35,6 +42,8 @@ class Carry(NamedTuple):
     best: Snapshot | None  # with `patience`, the row with the best score
     log: Log | None
     recent: Recent | None
+    fallback: Fallback | None
+    sound_at: Scalar  # the last step between checks at which the lane showed no sign of a blow-up
 
     @property
     def shown(self) -> Snapshot:

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgd._tree import Node, Scalar, Tree, largest, like, norm, real_dtype, static, total, where, wide
-from jaxgd.drivers import losses, stopping
-from jaxgd.drivers.carry import Carry, Recent, Snapshot
+from jaxgd._tree import Node, Scalar, Tree, largest, like, norm, real_dtype, static, where, wide
+from jaxgd.drivers import fallback, losses, stopping
+from jaxgd.drivers.carry import Carry, Fallback, Recent, Snapshot
 from jaxgd.drivers.data.arrays import check_like_data
 from jaxgd.drivers.data.sources import Source, key_for
 from jaxgd.drivers.method import Method
@@ -30,6 +30,7 @@ class Block(NamedTuple):
     offset: Scalar = 0  # of its first step among the entries of the log
     is_complete: Scalar = True  # False if the next steps will write the next entries
     ends_row: Scalar = False  # of history
+    is_looked_at: Scalar = True  # whether it ends with a look for a blow-up
 
 
 class Moment(NamedTuple):
@@ -66,6 +67,7 @@ class Job(Node):
     goal: Goal
     observers: Observers
     block: int = static(default=1)  # the most steps of one inner loop
+    has_fallback: bool = static(default=False)  # whether a lane that diverges goes back to its last finite state
 
     def map(self, f: Callable[..., Tree], *trees: Tree, in_turns: bool = False) -> Tree:
         """f(job, *trees) for each lane. Here there is one; a sweep's `Lanes` has this method too, and `first`."""
@@ -141,6 +143,8 @@ class Job(Node):
             best=None if self.goal.patience is None else unchecked,
             log=self._first_log(objective, x0),
             recent=None if self.observers.rungs is None else nothing_yet,
+            fallback=Fallback(jnp.int32(0), state) if self.has_fallback else None,
+            sound_at=jnp.int32(0),
         )
         return like(carry, carry)
 
@@ -186,8 +190,8 @@ class Job(Node):
         """The carry with what is done once a block: the look for a blow-up, and the sums."""
         params, model_state = self.solver(self.objective).point(carry.state)
         if self.source.random:  # its checks may be far apart
-            status = jnp.where(jnp.isfinite(total(params)), carry.status, jnp.int32(Status.DIVERGED))
-            carry = carry._replace(status=status)
+            last_loss = 0.0 if entries is None else entries["value"][block.offset + block.count - 1]
+            carry = fallback.look(carry, block.is_looked_at, block.t + block.count, params, last_loss)
         if (log := carry.log) is not None:
             log = log._replace(entries=entries, grad_norm=log.grad_norm if last_grad is None else norm(last_grad))
             log = losses.add_up(log, block.t - block.offset, block.t + block.count, block.is_complete, block.ends_row)
@@ -218,7 +222,7 @@ class Job(Node):
         if self.observers.has_batch_means:  # a mean lags behind the parameters, and one odd batch can swamp it
             judged = judged._replace(value=like(self.value(judged.params, now.model_state), judged.value))
         memory = stopping.with_start(StoppingState(*carry.stopping), judged)
-        checked = carry._replace(state=None, log=None, recent=None)
+        old = checked = carry._replace(state=None, log=None, recent=None, fallback=None)
         finding = Finding(converged=False, stalled=False)
         if self.goal.to_minimum:
             # Only these checks may meet the goal, so that recording changes no run.
@@ -229,7 +233,7 @@ class Job(Node):
             memory, finding = where(is_decisive, solver.examine(carry.state, memory, check), (memory, finding))
             checked = checked._replace(evaluations=carry.evaluations + is_decisive * solver.traits.report_evaluations)
 
-        is_finite = self._is_finite(judged, now.report.value, memory, moment)
+        is_finite = jnp.isfinite(largest(judged.params)) & self._has_value(judged, now.report.value, memory, moment)
         status = stopping.judge(memory, judged.value, is_finite, finding, moment.ending)
         checked = checked._replace(last=now, stopping=jnp.array(memory, carry.stopping.dtype), status=status)
         if carry.best is not None:
@@ -237,11 +241,11 @@ class Job(Node):
 
         is_running = carry.status == RUNNING
         is_accepted = is_running & is_finite
-        old = carry._replace(state=None, log=None, recent=None)
         new = where(is_accepted, like(checked, old), old)
         status = like(jnp.where(is_running, checked.status, carry.status), carry.status)
         row = self.row(now._replace(step=jnp.where(is_accepted, now.step, -1)), metrics)
-        return new._replace(state=carry.state, status=status, log=carry.log, recent=carry.recent), row
+        untouched = {"state": carry.state, "log": carry.log, "recent": carry.recent, "fallback": carry.fallback}
+        return new._replace(status=status, **untouched), row
 
     def _snapshot(self, solver: Solver, carry: Carry, t: Scalar) -> tuple[Snapshot, Row]:
         """The lane now, and its metrics."""
@@ -257,16 +261,13 @@ class Job(Node):
         score = self.score(report.params, model_state, report.value)
         return Snapshot(jnp.int32(t), report, model_state, score), metrics
 
-    def _is_finite(self, judged: Report, shown_value: Scalar, memory: StoppingState, moment: Moment) -> jax.Array:
+    def _has_value(self, judged: Report, shown_value: Scalar, memory: StoppingState, moment: Moment) -> jax.Array:
         if self.observers.has_batch_means:
             # The first batch may be one that the optimizer skips. If it never had a value, the means must stand in.
             may_be_skipped = (moment.t == 0) & (moment.ending == RUNNING)
             by_means = may_be_skipped | jnp.isfinite(shown_value)
             return jnp.where(jnp.isfinite(memory.value0), jnp.isfinite(judged.value), by_means)
-        is_finite = jnp.isfinite(judged.value) & jnp.isfinite(judged.grad_norm)
-        if self.source.random:  # each block has looked at the parameters
-            return is_finite
-        return is_finite & jnp.isfinite(largest(judged.params))
+        return jnp.isfinite(judged.value) & jnp.isfinite(judged.grad_norm)
 
     def _with_patience(self, carry: Carry, every: Scalar) -> Carry:
         """Keep the row with the best score, and stop once `patience` rows have brought no better one."""

@@ -1,4 +1,4 @@
-"""The one loop: blocks of steps, and now and then a check. It knows no method, no problem and no host.
+"""The one loop: blocks of steps, and now and then a check or a copy of the state. It knows no method and no host.
 
 `lanes` is one `Job`, or a sweep's group of them. Either has `map(f, *trees)`, which applies f to each lane.
 """
@@ -11,11 +11,14 @@ import jax.numpy as jnp
 
 from jaxgd._internals import with_vmap_rule
 from jaxgd._tree import Scalar, Tree, where
-from jaxgd.drivers.carry import Carry
+from jaxgd.drivers import fallback
+from jaxgd.drivers.carry import Carry, Fallback
 from jaxgd.drivers.job import Block, Job, Moment
 from jaxgd.drivers.rows import Row, remainder, slot, spacing_at, write_row
 from jaxgd.drivers.stopping import RUNNING
 from jaxgd.solvers.control import in_any_lane
+
+FIRST_LOOK = 8  # steps
 
 
 class Span(NamedTuple):
@@ -34,9 +37,9 @@ class Span(NamedTuple):
     def needs_check(self, t: jax.Array) -> jax.Array:
         return self.is_scheduled(t) | (remainder(t, self.every) == 0) | ((t == self.stop) & (self.ending != RUNNING))
 
-    def steps_from(self, t: jax.Array, block: int) -> jax.Array:
-        """The steps to the next end of a block, check or row, or to the stop."""
-        periods = block, spacing_at(t + 1, self.spacing), self.every
+    def steps_from(self, t: jax.Array, *periods: Scalar) -> jax.Array:
+        """The steps to the next check, row or multiple of one of the `periods`, or to the stop."""
+        periods = *periods, spacing_at(t + 1, self.spacing), self.every
         return functools.reduce(jnp.minimum, [period - remainder(t, period) for period in periods], self.stop - t)
 
 
@@ -49,11 +52,15 @@ def advance(lanes: Any, carry: Carry, rows: Row, span: Span, fetched: Tree) -> t
 
     def turn(state: tuple[Any, ...]) -> tuple[Any, ...]:
         t, is_check_next, carry, rows = state
-        choice, count, blocks = _next_block(lanes, span, t, fetched)
-        check = functools.partial(_check, lanes, span, t)
-        carry, rows = jax.lax.switch(jnp.where(is_check_next, 0, 1 + choice), [check, *blocks], carry, rows)
-        t = jnp.where(is_check_next, t, t + count)
-        return t, ~is_check_next & span.needs_check(t), carry, rows
+        choice, count, ways = _next_block(lanes, span, t, fetched)
+        pauses = [(is_check_next, _check)]
+        if carry.fallback is not None:
+            pauses.insert(0, (jnp.any(fallback.is_due(carry)), _copy_state))
+        for is_due, pause in pauses:  # each goes before those that stand in `ways` already
+            ways = [functools.partial(pause, lanes, span, t), *ways]
+            choice, count = where(is_due, (0, 0), (choice + 1, count))
+        carry, rows = jax.lax.switch(choice, ways, carry, rows)
+        return t + count, (count > 0) & span.needs_check(t + count), carry, rows
 
     starts_with_check = (span.opens > 0) | ((span.t == span.stop) & (span.ending != RUNNING))
     return jax.lax.while_loop(goes_on, turn, (span.t, starts_with_check, carry, rows))[2:]
@@ -66,25 +73,35 @@ def _check(lanes: Any, span: Span, t: jax.Array, carry: Carry, rows: Row) -> tup
     return carry, lanes.map(lambda _, rows, row: write_row(rows, row, index), rows, row)
 
 
+def _copy_state(lanes: Any, span: Span, t: jax.Array, carry: Carry, rows: Row) -> tuple[Carry, Row]:
+    def lane(_: Job, carry: Carry) -> Fallback:
+        return _if_mapped_where(fallback.is_due(carry), Fallback(t, carry.state), carry.fallback)
+
+    return carry._replace(fallback=lanes.map(lane, carry)), rows
+
+
 def _next_block(lanes: Any, span: Span, t: jax.Array, fetched: Tree) -> tuple[Scalar, Scalar, list[Any]]:
     """Which way to take the steps from t, how many it takes, and the ways.
 
     An accelerator waits for the host in each turn of a loop of unknown length. So it takes a whole block, or one step.
     """
     job: Job = lanes.first
-    count = span.steps_from(t, job.block)
+    on_cpu = jax.default_backend() == "cpu"
+    look_every = _early_spacing(t) if on_cpu and job.source.random else job.block
+    count = span.steps_from(t, job.block, look_every)
 
     def way(count: Scalar, is_plain: bool) -> Any:
         is_complete = remainder(t + count, job.block) == 0
         ends_row = remainder(t + count, span.every) == 0
-        block = Block(t, count, remainder(t, job.block), is_complete, ends_row)
+        is_looked_at = is_complete | (remainder(t + count, look_every) == 0)
+        block = Block(t, count, remainder(t, job.block), is_complete, ends_row, is_looked_at)
 
         def lane(job: Job, carry: Carry) -> Carry:
-            return _if_running(carry.status == RUNNING, job.take_steps(carry, block, fetched, is_plain), carry)
+            return _if_mapped_where(carry.status == RUNNING, job.take_steps(carry, block, fetched, is_plain), carry)
 
         def take(carry: Carry, rows: Row) -> tuple[Carry, Row]:
-            moved = lanes.map(lane, carry._replace(last=None, stopping=None, best=None))  # those are the checks' own
-            return moved._replace(last=carry.last, stopping=carry.stopping, best=carry.best), rows
+            untouched = {name: getattr(carry, name) for name in ("last", "stopping", "best", "fallback")}
+            return lanes.map(lane, carry._replace(**dict.fromkeys(untouched)))._replace(**untouched), rows
 
         return take
 
@@ -92,7 +109,7 @@ def _next_block(lanes: Any, span: Span, t: jax.Array, fetched: Tree) -> tuple[Sc
         return 0, 1, [way(1, False)]
     solver = job.solver(job.objective)
     plain, is_plain = solver.for_block(t, job.block)
-    if jax.default_backend() != "cpu":
+    if not on_cpu:
         is_whole = (count == job.block) & is_plain
         return jnp.int32(is_whole), jnp.where(is_whole, count, 1), [way(1, False), way(job.block, True)]
     if plain is solver:
@@ -100,7 +117,12 @@ def _next_block(lanes: Any, span: Span, t: jax.Array, fetched: Tree) -> tuple[Sc
     return jnp.int32(is_plain), count, [way(count, False), way(count, True)]
 
 
-def _keep_ended_lanes(size: int, are_mapped: Any, *arguments: Tree) -> tuple[Carry, Carry]:
+def _early_spacing(t: jax.Array) -> jax.Array:
+    """A power of two of at most t / 2: a run that diverges within its first block still keeps most of its steps."""
+    return jnp.maximum(2**30 >> jax.lax.clz(t), FIRST_LOOK)
+
+
+def _select(size: int, are_mapped: Any, *arguments: Tree) -> tuple[Tree, Tree]:
     def spread(x: jax.Array, is_mapped: bool) -> jax.Array:
         return x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
 
@@ -108,5 +130,5 @@ def _keep_ended_lanes(size: int, are_mapped: Any, *arguments: Tree) -> tuple[Car
     return chosen, jax.tree.map(lambda _: True, chosen)
 
 
-# The new carry of a lane that is running, and the old one of any other. Only under `vmap` does the loop outlast a lane.
-_if_running = with_vmap_rule(lambda is_running, new, old: new, _keep_ended_lanes)
+# `where(applies, new, old)` under `vmap`. A lane by itself takes only the turns that apply to it, so there it is `new`.
+_if_mapped_where = with_vmap_rule(lambda applies, new, old: new, _select)

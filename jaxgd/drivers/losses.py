@@ -142,6 +142,16 @@ def _interval_of(t: jax.Array) -> jax.Array:
     return 8 * (shift - 3) + (t >> shift)
 
 
+def first_not_finite(log: Log | None) -> int | None:
+    """The first step of the latest block whose loss was not finite, if there was one."""
+    if log is None or log.step == 0:
+        return None
+    entries = np.asarray(log.entries["value"])
+    count = (int(log.step) - 1) % len(entries) + 1
+    (bad,) = np.nonzero(~np.isfinite(entries[:count]))
+    return int(log.step) - count + int(bad[0]) if bad.size else None
+
+
 def batch_values(logs: list[Any], join: Callable[[list[Tree]], Tree]) -> dict[str, Any]:
     """Those fields of a result. `join` makes one array of the lanes of all the `logs`."""
     if any(log is None or log.means.curve is None for log in logs):

@@ -12,7 +12,7 @@ import optax
 
 from jaxgd._internals import under_trace
 from jaxgd._tree import Scalar, Tree
-from jaxgd.drivers import single, stopping
+from jaxgd.drivers import losses, single, stopping
 from jaxgd.drivers.arguments import Settings, resolve
 from jaxgd.drivers.carry import Carry
 from jaxgd.drivers.checkpoint import format1, identity, resume
@@ -104,7 +104,7 @@ def minimize(
             raise ValueError("checkpoint goes on from its own folder, so x0 cannot be a Result: pass its params")
         x0 = earlier.params
         model_state = earlier.model_state
-        if earlier.state is None:  # as from a checkpoint of format 1
+        if not single.has_state(earlier):
             earlier = None
     options = Options(
         args=args,
@@ -145,7 +145,7 @@ def minimize(
         result = execute(runner, drive, functools.partial(single.eager_result, job, earlier), folder)
 
         if result.status == Status.DIVERGED and throw:
-            raise divergence(result)
+            raise divergence(result, losses.first_not_finite(runner.groups[0].carry.log))
         if result.status in (Status.OUT_OF_STEPS, Status.STALLED) and options.to_minimum:
             warnings.warn(_shortfall(job, runner.groups[0].carry, result), ConvergenceWarning, stacklevel=2)
     return result

@@ -28,11 +28,12 @@ class Result(Node):
     the batches since the row before, and `grad_norm` is the last batch's. `report_on=data` brings the passes back.
 
     Attributes:
-        params: the point to ship (`eval_params`). After divergence, that of the last finite check.
+        params: the point to ship (`eval_params`). After divergence, that of the last finite state.
         value: the whole objective at `params`, penalty included; inf after divergence.
-        grad_norm: the norm of the gradient there; with a prox, of the gradient mapping.
+        grad_norm: the norm of the gradient there; with a prox, of the gradient mapping. It is inf where a run
+            that diverged had not measured it.
         gap: a proven upper bound on `value` - minimum; inf where there is no certificate.
-        steps: the updates up to the last check.
+        steps: the updates that led to `state`.
         status: a `Status`; under a trace, its number.
         history: arrays "step", "value" and "grad_norm", with "score", the metrics and the columns of `record`.
         state: the solver's state, from which `minimize(objective, result, ...)` goes on.
@@ -95,7 +96,7 @@ class Result(Node):
 
 
 class DivergedError(RuntimeError):
-    """A run turned non-finite, or ended far above its start. `result` holds its last finite check."""
+    """A run turned non-finite, or ended far above its start. `result` holds its last finite state."""
 
     def __init__(self, message: str, result: Result | None = None) -> None:
         super().__init__(message)
@@ -110,13 +111,15 @@ class ConvergenceWarning(UserWarning):
     """A run ended before it converged."""
 
 
-def divergence(result: Result) -> DivergedError:
-    """The error for a run that diverged."""
-    if not np.isfinite(result.history["value"]).any():
+def divergence(result: Result, bad_step: int | None) -> DivergedError:
+    """The error for a run that diverged. `bad_step` is the first whose loss was not finite, where that is known."""
+    values = result.history["value"]
+    if not np.isfinite(values).any():
         return BadStartError(BAD_START, result)
-    first, last = result.history["value"][[0, -1]]
+    when = f"after step {result.steps}" if bad_step is None else f"at step {bad_step}"
+    course = f" Its value had gone from {values[0]:.4g} to {values[-1]:.4g}." if len(values) > 1 else ""
     return DivergedError(
-        f"the run diverged: the value went from {first:.4g} to {last:.4g} by step {result.steps}, its last finite "
-        "check. Lower the learning_rate, or leave optimizer out; throw=False returns the result instead",
+        f"the run diverged {when}.{course} Lower the learning_rate, or leave optimizer out. This error's .result, "
+        f"which throw=False returns instead, has the last finite state, of step {result.steps}, and may be an x0",
         result,
     )

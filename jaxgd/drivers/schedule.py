@@ -20,6 +20,7 @@ SCORE_SHARE = 1 / 10  # of a run's work, that its default rows may take
 LEAST_SPACING = 64  # steps between default rows: the check around even a free score costs a step or two
 ROWS_SUFFICE = 8  # checks: rows of history that are no further apart can stand in for them
 LOG_BYTES = 2**20  # of the metrics that a block holds until it adds them up
+BLOCK_WORK = 2**30  # operations in a block's forward passes, about a chunk's worth: a diverged run loses no more
 LONGEST_ROW = 1024  # steps, that an accelerator takes as one block
 
 
@@ -31,6 +32,9 @@ def planned(compiler: Compiler, job: Job, start: Start, options: Options) -> Job
         return _with_blocks(job, spacing, longest, options)
     packed = Packed(job)
     forward = compiler.describe(_forward, packed, start.params, start.model_state)
+    if job.source.random and jax.default_backend() == "cpu":
+        batch_work = forward.work * (1 if job.observers.has_batch_means else _share_of_batch(job))
+        longest = min(longest, max(2 ** int(math.log2(BLOCK_WORK / max(batch_work, 1))), LEAST_SPACING))
     if job.observers.has_batch_means:
         gradient = compiler.describe(_gradient, packed, start.params, start.model_state)
         row = compiler.describe(_observations, packed, start.params, start.model_state)
@@ -38,6 +42,12 @@ def planned(compiler: Compiler, job: Job, start: Start, options: Options) -> Job
         spacing = 2 ** min(math.ceil(math.log2(steps)), 30)
         longest = min(longest, max(LOG_BYTES // size_in_bytes(gradient.shapes[0]), 1))
     return _with_pieces(_with_blocks(job, spacing, longest, options), forward.footprint)
+
+
+def _share_of_batch(job: Job) -> float:
+    """Of the rows of a report."""
+    rows = job.objective.rows if job.observers.report_on is None else row_count(job.observers.report_on)
+    return (job.objective.batch_size or 1) / (rows or 1)
 
 
 def _forward(job: Job, params: Tree, model_state: Tree) -> jax.Array:

@@ -102,10 +102,19 @@ def continued(job: Job, state: Tree, params: Tree, first_row: Any, best: Snapsho
     return carry._replace(best=jax.tree.map(lambda x, old: x.astype(old.dtype), best, carry.best))
 
 
+def has_state(result: Result) -> bool:
+    """Whether a run can take over its state. One of format 1 has none, and one that diverged under a trace has NaN."""
+    if result.state is None:
+        return False
+    if is_tracer(result.status) or np.ndim(result.status) or result.status != Status.DIVERGED:
+        return True
+    return not any(jnp.isnan(x).any() for x in jax.tree.leaves(result.state))
+
+
 def continuation(compiler: Compiler, job: Packed, earlier: Result, start: Start, row: Row) -> tuple[Any, ...]:
     """The arguments of `continued` that take over from `earlier`, or a refusal."""
-    if np.ndim(earlier.value) or (not is_tracer(earlier.status) and earlier.status == Status.DIVERGED):
-        raise ValueError("x0 is a Result that cannot go on, as it diverged or holds many runs: start from its params")
+    if np.ndim(earlier.value):
+        raise ValueError("x0 is a Result that cannot go on, as it holds many runs: take one of them, or its params")
     if jax.tree.structure(row) != jax.tree.structure(earlier.history):
         raise ValueError(f"record must keep the columns {list(earlier.history)} of the Result x0; got {list(row)}")
     for (path, now), old in zip(jax.tree.leaves_with_path(row), jax.tree.leaves(earlier.history), strict=True):
@@ -157,4 +166,5 @@ def eager_result(job: Job, earlier: Result | None, groups: list[Group], history:
     evaluations = int(carry.evaluations) + int(stopping.on_host(carry.stopping).evaluations)
     evaluations += 0 if earlier is None else int(earlier.evaluations)
     result = result_of(job, carry, history.final(np.asarray(steps)), steps, Status(int(carry.status)), evaluations)
-    return result.replace(_log=carry.log, **losses.batch_values([carry.log], lambda parts: parts[0]))
+    log = None if result.status == Status.DIVERGED else carry.log  # which would hold the losses of the blow-up
+    return result.replace(_log=log, **losses.batch_values([carry.log], lambda parts: parts[0]))

@@ -92,6 +92,9 @@ class History:
             self.table = self._blank(0)
             self.write(old | {name: _merged(old[name], old["step"], every) for name in self.means})
 
+    def has_row(self, lane: tuple[int, ...], t: int) -> bool:
+        return slot(t, self.every) < len(self) and self.table["step"][*lane, slot(t, self.every)] == t
+
     def rows_at(self, t: int) -> Row:
         """Each lane's row in the slot of step t."""
         self.resize(max(len(self), slot(t, self.every) + 1))

@@ -28,7 +28,8 @@ def call_back(runner: Runner) -> None:
         is_row = (status != RUNNING) | (steps % history.every == 0)
         for index in map(tuple, np.argwhere(is_row & (steps > history.told[np.ix_(*group.places)]))):
             lane = tuple(int(ids[at]) for ids, at in zip(group.places, index, strict=True))
-            if steps[index] <= history.told[lane]:  # it was a copy
+            is_copy = steps[index] <= history.told[lane]
+            if is_copy or not history.has_row(lane, int(steps[index])):  # as after a lane has fallen back
                 continue
             history.told[lane] = steps[index]
             if _is_true(callback(_row(runner, lane, int(steps[index])))):

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxgd._tree import Tree
+from jaxgd.drivers import fallback
 from jaxgd.drivers.carry import Carry
 from jaxgd.drivers.compile import Compiler
 from jaxgd.drivers.data.streams import Stack
@@ -22,7 +23,7 @@ from jaxgd.drivers.loop import Span
 from jaxgd.drivers.options import Options
 from jaxgd.drivers.rows import ROWS, slot, spacing_at
 from jaxgd.drivers.schedule import first_spacing
-from jaxgd.drivers.stopping import RUNNING
+from jaxgd.drivers.stopping import RUNNING, Status
 from jaxgd.tracing.calls import Packed
 
 CHUNK_SECONDS = 0.25
@@ -43,6 +44,10 @@ def drive(runner: Runner, hooks: Sequence[Hook], until: int | None = None) -> No
 def start(lanes: Any, x0: Tree, model_state: Tree) -> Carry:
     """Each lane's carry before its first check."""
     return lanes.map(Job.start, x0, model_state)
+
+
+def _fall_back(lanes: Any, carry: Carry) -> Carry:
+    return lanes.map(lambda job, carry: fallback.fallen_back(job.solver(job.objective), carry), carry)
 
 
 class Runner:
@@ -190,6 +195,8 @@ class Runner:
         prefetch = self.options.feeder.prefetch if self.options.feeder is not None and stop > self.t else None
         for i, (carry, rows) in zip(loops, self.call_all(calls, prefetch), strict=True):
             history.write(rows, groups[i].places)
+            if carry.fallback is not None and Status.DIVERGED in np.array(carry.status):
+                carry = self.compiler.compile(_fall_back, groups[i].lanes, carry, donate=True)(groups[i].lanes, carry)
             groups[i] = groups[i].holding(carry)
         return groups
 

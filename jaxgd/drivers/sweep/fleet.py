@@ -128,7 +128,8 @@ class Fleet:
         return jax.tree.map(widest, first, *others)
 
     def result(self, runner: Runner, groups: list[Group], history: History) -> Sweep:
-        carries = runner.carries([group._replace(carry=group.carry._replace(recent=None)) for group in groups])
+        lean = [group._replace(carry=group.carry._replace(recent=None, fallback=None)) for group in groups]
+        carries = runner.carries(lean)
         fields = in_order(self.variants, [_numbers(carry) for carry in carries])
         has_fixed_end = not runner.options.to_minimum and runner.options.feeder is None
         is_whole = has_fixed_end and Status.OUT_OF_STEPS not in fields["status"]
