@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxgd._user_code import is_ours, trace_afresh
+
 type Tree = Any  # a pytree of arrays
 type Scalar = Any  # a Python number, or an array or tracer with no axes
 
@@ -42,6 +44,8 @@ class Node:
             return cls(**dict(zip(fixed + traced, (*structure, *children), strict=True)))
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+        if not is_ours(cls):
+            trace_afresh(cls)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
@@ -62,6 +66,11 @@ def map_present(f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 
 def where(condition: Scalar, yes: Tree, no: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def held_constant[T](tree: T) -> T:
+    """`jax.lax.stop_gradient` for a tree that may hold Python objects, as a user's node may."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x, tree)
 
 
 def wide(x: Any) -> jnp.dtype:

@@ -27,6 +27,7 @@ LAYERS = [
     "schedules",
     "_tree",
     "_checks",
+    "_user_code",
     "_internals",
 ]
 

@@ -10,6 +10,7 @@ import jax
 from jaxgd import _checks
 from jaxgd._internals import under_trace
 from jaxgd._tree import Scalar, Tree
+from jaxgd._user_code import Opaque, hide, hide_in_users_nodes
 from jaxgd.drivers import method, schedule
 from jaxgd.drivers.compile import Compiler
 from jaxgd.drivers.data import arrays
@@ -22,7 +23,7 @@ from jaxgd.drivers.stopping import Goal
 from jaxgd.problems import Problem
 from jaxgd.solvers.objective import Objective
 from jaxgd.tracing.calls import Packed
-from jaxgd.tracing.functions import Opaque, Signature, UserFunction, hide, pick
+from jaxgd.tracing.functions import Signature, UserFunction, pick
 
 
 @dataclasses.dataclass
@@ -59,7 +60,7 @@ def _observers(objective: Objective, source: Source, start: Start, options: Opti
     observers = Observers(
         record=_observer("record", options.record, start, settings),
         score=_observer("score", options.score, start, settings),
-        held_out=settings.held_out,
+        held_out=hide_in_users_nodes(settings.held_out),
         report_on=options.report_on,
         has_batch_values=isinstance(source, Minibatches) and options.record_every is None,
     )
@@ -122,8 +123,7 @@ def _objective(f: Any, start: Start, source: Source, options: Options, settings:
     if isinstance(f, Problem):
         keywords = pick(settings.shared | settings.mapped, f.keywords)
         problem = f.with_keywords(**keywords) if keywords else f
-        is_users = not type(f).__module__.startswith("jaxgd.")
-        return Objective(hide(problem) if is_users else problem, (), start.view, is_users_problem=is_users, **sizes)
+        return Objective(hide_in_users_nodes(problem), (), start.view, **sizes)
 
     signature = objective_signature(f, options)
     names = set(settings.for_objective)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxgd._tree import Tree
+from jaxgd._user_code import reveal
 from jaxgd.drivers.checkpoint import format1
 from jaxgd.drivers.checkpoint.names import has_records, shaped_like
 from jaxgd.drivers.checkpoint.store import Folder, Save
@@ -18,7 +19,7 @@ from jaxgd.drivers.stopping import RUNNING, Status
 from jaxgd.drivers.sweep.axes import family_record, on_device, stacked
 from jaxgd.drivers.sweep.result import Sweep
 from jaxgd.solvers.objective import View
-from jaxgd.tracing.functions import pick, reveal
+from jaxgd.tracing.functions import pick
 
 
 def load(path: str | os.PathLike[str], like: Tree = None) -> Result:

@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 
 from jaxgd._internals import is_tracer
 from jaxgd._tree import Node, Scalar, Tree, static
+from jaxgd._user_code import Opaque, afresh, is_ours
 from jaxgd.optimizers import eval_params
 from jaxgd.optimizers.mirror import Mirror, MirrorState, check_weights
 from jaxgd.optimizers.momentum import MomentumState
@@ -21,7 +22,7 @@ from jaxgd.problems import Problem
 from jaxgd.prox import ProxFn
 from jaxgd.prox.base import standard_promotion
 from jaxgd.solvers.optax import has_line_search
-from jaxgd.tracing.functions import Opaque, Signature, afresh, pick
+from jaxgd.tracing.functions import Signature, pick
 
 
 class CustomProx(Node):
@@ -41,7 +42,7 @@ class CustomProx(Node):
 def is_foreign(node: Any) -> bool:
     """Whether `node` is a function that jaxgd did not write: a schedule, a prox, or half of an optax optimizer."""
     if isinstance(node, Partial):
-        return not getattr(node.func, "__module__", "").startswith("jaxgd.")
+        return not is_ours(node.func)
     return callable(node) and not isinstance(node, Node)
 
 

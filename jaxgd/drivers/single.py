@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgd._internals import is_tracer
 from jaxgd._tree import Scalar, Tree, load_keys
+from jaxgd._user_code import reveal
 from jaxgd.drivers import losses, stopping
 from jaxgd.drivers.carry import Carry, Snapshot
 from jaxgd.drivers.checkpoint.names import fitted
@@ -26,7 +27,6 @@ from jaxgd.drivers.start import Start
 from jaxgd.drivers.stopping import Status
 from jaxgd.solvers.base import Report
 from jaxgd.tracing.calls import Packed
-from jaxgd.tracing.functions import reveal
 
 
 class OneLane:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgd._tree import Node, Scalar, Tree, static
+from jaxgd._tree import Node, Scalar, Tree, held_constant, static
 from jaxgd.drivers import loop, single
 from jaxgd.drivers.carry import Carry
 from jaxgd.drivers.compile import Compiler
@@ -128,8 +128,9 @@ def _with_derivatives(job: Job, carry: Carry, unrolled: Callable[[], Any] | None
     report = carry.shown.report
     solved = carry.status == Status.CONVERGED
     if not job.goal.to_minimum:
-        fixed: Job = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x, job)
-        arrived = fixed.solver().has_arrived(carry.state, StoppingState(*carry.stopping), carry.last.report)
+        arrived = (
+            held_constant(job).solver().has_arrived(carry.state, StoppingState(*carry.stopping), carry.last.report)
+        )
         solved = (carry.status == Status.FINISHED) & arrived
     solved &= carry.shown.step == carry.last.step
     implicit = functools.partial(

@@ -11,7 +11,7 @@ from jaxgd._tree import Node, Scalar, Tree, is_none, like, load_keys, static, st
 from jaxgd.problems import Problem
 from jaxgd.solvers.base import Batch
 from jaxgd.solvers.pieces import mean_over_pieces
-from jaxgd.tracing.functions import afresh, pick
+from jaxgd.tracing.functions import pick
 
 
 class View(Node):
@@ -49,7 +49,6 @@ class Objective(Node):
     takes_key: bool = static(default=False)
     has_aux: bool = static(default=False)
     has_model_state: bool = static(default=False)
-    is_users_problem: bool = static(default=False)  # a Problem whose methods are the user's code
     rows: int | None = static(default=None)  # of the table that batches are drawn from
     batch_size: int | None = static(default=None)  # of the first step
     piece_rows: int | None = static(default=None)  # the most rows that are evaluated at once, outside a step
@@ -66,7 +65,7 @@ class Objective(Node):
     @property
     def certified(self) -> Scalar:
         """Whether `evaluate` proves a gap."""
-        return self.problem is not None and self._ask(_certified)
+        return self.problem is not None and self.problem.certified
 
     def is_problem_with(self, prox: Any) -> bool:
         """Whether this is a `Problem` to which the run adds no prox, so that what it knows of its minimiser holds."""
@@ -103,7 +102,7 @@ class Objective(Node):
     def smooth(self, params: Tree, batch: Batch) -> jax.Array:
         """The objective less its prox's penalty."""
         if self.problem is not None:
-            return self._ask(_smooth, params, batch.data)
+            return self.problem.smooth(params, batch.data)
         return self._mean(lambda piece: self._call(params, piece).value, batch)
 
     def whole(self, params: Tree) -> jax.Array:
@@ -125,18 +124,15 @@ class Objective(Node):
 
         if self.problem is None:
             return self._mean(on_piece, batch)
-        value, grad = self._ask(_value_and_grad, params, batch.data)
+        value, grad = self.problem.value_and_grad(params, batch.data)
         return value, jax.tree.map(jnp.conj, grad)
 
     def evaluate(self, params: Tree) -> tuple[jax.Array, Tree, Scalar]:
         """The value and gradient of the smooth part on all the data, and the certified gap."""
         if self.problem is None:
             return *self.value_and_grad(params), jnp.inf
-        value, grad, gap = self._ask(_evaluate, params)
+        value, grad, gap = self.problem.evaluate(params)
         return value, jax.tree.map(jnp.conj, grad), gap
-
-    def _ask(self, question: Callable[..., Tree], *args: Tree) -> Tree:
-        return afresh(question, self.f, *args) if self.is_users_problem else question(self.f, *args)
 
     def _call(self, params: Tree, batch: Batch) -> Outputs:
         data = () if batch.data is None else (batch.data,)
@@ -151,22 +147,6 @@ class Objective(Node):
         return mean_over_pieces(
             lambda rows: f(batch._replace(data=rows)), batch.data, self.piece_rows, self.interleaves
         )
-
-
-def _certified(problem: Problem) -> Scalar:
-    return problem.certified
-
-
-def _smooth(problem: Problem, params: Tree, rows: Tree) -> jax.Array:
-    return problem.smooth(params, rows)
-
-
-def _value_and_grad(problem: Problem, params: Tree, rows: Tree) -> tuple[jax.Array, Tree]:
-    return problem.value_and_grad(params, rows)
-
-
-def _evaluate(problem: Problem, params: Tree) -> tuple[jax.Array, Tree, jax.Array]:
-    return problem.evaluate(params)
 
 
 def read_outputs(returned: Any, has_aux: bool, model_state: Tree) -> Outputs:

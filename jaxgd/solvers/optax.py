@@ -8,6 +8,7 @@ import optax
 from jax.tree_util import Partial
 
 from jaxgd._tree import Scalar, Tree, largest, load_keys, norm, precision, static, store_keys
+from jaxgd._user_code import afresh
 from jaxgd.optimizers import eval_params
 from jaxgd.optimizers.line_search import Backtracking, SearchState
 from jaxgd.optimizers.momentum import MomentumState
@@ -18,7 +19,6 @@ from jaxgd.prox import Prox, ProxFn, penalty
 from jaxgd.solvers.base import Batch, Check, Info, Report, Traits
 from jaxgd.solvers.general import GeneralSolver
 from jaxgd.solvers.objective import Objective, Outputs
-from jaxgd.tracing.functions import afresh
 
 VISIBLE_ULPS = 256  # a move of so many units in the last place is not lost in rounding
 OPTAX_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)

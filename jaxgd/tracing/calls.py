@@ -11,8 +11,8 @@ import numpy as np
 from jaxgd import _internals
 from jaxgd._internals import is_tracer
 from jaxgd._tree import Tree
+from jaxgd._user_code import Opaque, caller, reveal
 from jaxgd.tracing import jaxprs
-from jaxgd.tracing.functions import Opaque, caller, reveal
 
 
 class Packed:

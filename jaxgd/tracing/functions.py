@@ -1,52 +1,12 @@
-"""How compiled code calls a user's function.
-
-A Python function may compute something else each time that it is called, so no compiled program may be found by it.
-The function is instead hidden in an `Opaque` leaf, and called through `afresh`. The compiler hears of each such call.
-Before it reuses a program it traces those calls again, which is far cheaper than tracing the program.
-"""
+"""A user's function in a job, and the keywords that it takes."""
 
 import inspect
 from annotationlib import Format
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxgd._tree import Node, Tree, static
-
-# While a program is traced, this makes its calls to the user's code.
-caller: ContextVar[Callable[[Callable[..., Tree], Tree], Tree] | None] = ContextVar("caller", default=None)
-
-
-class Opaque:
-    """A Python object as one leaf of a pytree. Only code that runs through `afresh` may look inside."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
-
-
-def hide(tree: Tree, floats: bool = False) -> Tree:
-    """`tree` with its Python objects `Opaque`, so that each keeps its type. Floats are traced, unless `floats`."""
-    traced = () if floats else (float, complex)
-    return jax.tree.map(lambda leaf: leaf if is_array(leaf) or type(leaf) in traced else Opaque(leaf), tree)
-
-
-def reveal(tree: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: leaf.value if isinstance(leaf, Opaque) else leaf, tree)
-
-
-def afresh(f: Callable[..., Tree], *args: Tree) -> Tree:
-    """`f(*reveal(args))`, for an `f` of jaxgd's that runs the user's code. It must return a pytree of arrays."""
-    call = caller.get()
-    if call is None:
-        return f(*reveal(args))
-    return call(f, args)
+from jaxgd._user_code import afresh
 
 
 class UserFunction(Node):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._tree import Tree
-from jaxgd.tracing.functions import is_array
+from jaxgd._user_code import is_array
 
 
 def _array_digest(x: Any) -> int:

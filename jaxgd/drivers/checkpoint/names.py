@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._tree import Tree
-from jaxgd.tracing.functions import is_array
+from jaxgd._user_code import is_array
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._tree import Tree, load_keys
+from jaxgd._user_code import reveal
 from jaxgd.drivers.checkpoint.names import by_name
 from jaxgd.solvers.objective import View
-from jaxgd.tracing.functions import reveal
 
 FamilyRecord = dict[str, Any]
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxgd._checks import same_shapes
 from jaxgd._tree import Tree
+from jaxgd._user_code import reveal
 from jaxgd.drivers import arguments, method, schedule
 from jaxgd.drivers.carry import Carry
 from jaxgd.drivers.compile import Compiler, Description
@@ -26,7 +27,7 @@ from jaxgd.drivers.sweep.settings import Routes, Setting, Space, is_numbers
 from jaxgd.optimizers.rule import check_scalar
 from jaxgd.problems import Problem
 from jaxgd.tracing.calls import Packed
-from jaxgd.tracing.functions import pick, reveal
+from jaxgd.tracing.functions import pick
 
 NOT_TRACEABLE = (TypeError, IndexError, ValueError)  # JAX's ways to say that a traced float will not do
 SAMPLES_FOR_A_RUNG = 8  # the iterates, at least, whose mean ranks a lane

@@ -8,11 +8,12 @@ import numpy as np
 import optax
 
 from jaxgd._tree import Node, Tree, static
+from jaxgd._user_code import Opaque, afresh
 from jaxgd.drivers import method
 from jaxgd.drivers.job import Job
 from jaxgd.drivers.method import Method
 from jaxgd.problems import Problem
-from jaxgd.tracing.functions import Opaque, afresh, pick
+from jaxgd.tracing.functions import pick
 
 
 class Recipe(Node):

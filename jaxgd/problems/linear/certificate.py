@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._tree import Scalar
+from jaxgd._user_code import jit
 from jaxgd.problems.linear.arithmetic import epsilon, product, sums
 from jaxgd.problems.linear.risk import Point, Risk
 
@@ -40,7 +41,7 @@ def loss_slack(risk: Risk, z: jax.Array, theta: jax.Array) -> jax.Array:
     return slack
 
 
-@jax.jit
+@jit
 def penalty_slack(risk: Risk, at: Point) -> tuple[jax.Array, Scalar]:
     """h(w) + h*(-c v) + <c v, w>, and the factor c <= 1 by which the slopes are shrunk for it.
 
@@ -92,7 +93,7 @@ def intercept_step(risk: Risk, theta: jax.Array) -> jax.Array:
     return -jax.scipy.linalg.solve(hessian, gradient, assume_a="pos")[:, None]
 
 
-@jax.jit
+@jit
 def allowance(risk: Risk, w: jax.Array, z: jax.Array) -> jax.Array:
     """What rounding can do to F, to first order. It is a model of the errors, and no worst case.
 

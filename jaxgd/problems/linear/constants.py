@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxgd._user_code import jit
 from jaxgd.problems.linear import losses
 from jaxgd.problems.linear.arithmetic import epsilon, product
 from jaxgd.problems.linear.risk import Risk
@@ -16,19 +17,19 @@ LANCZOS_STEPS = 128
 LANCZOS_FAILURE = 1e-9  # the probability that its bound is too low
 
 
-@jax.jit
+@jit
 def smoothness(risk: Risk) -> jax.Array:
     """L."""
     return risk.loss.smoothness * _top_eigenvalue(risk) + jnp.max(risk.l2)
 
 
-@jax.jit
+@jit
 def row_smoothness(risk: Risk) -> jax.Array:
     """The largest L of any one row's weighted loss, with the l2 term."""
     return risk.loss.smoothness * jnp.max(risk.weighted(_row_norms(risk) ** 2)) + jnp.max(risk.l2)
 
 
-@jax.jit
+@jit
 def strong_convexity(risk: Risk) -> jax.Array:
     """mu: what the penalty gives; for least squares, the least eigenvalue of the Hessian."""
     of_penalty = jnp.min(risk.ridge)
@@ -41,7 +42,7 @@ def strong_convexity(risk: Risk) -> jax.Array:
     return jnp.fmax(1 / ((1 + _rounding(risk)) * jnp.linalg.eigvalsh(inverse)[-1]), of_penalty)
 
 
-@jax.jit
+@jit
 def radius(risk: Risk) -> jax.Array:
     """R: what F(minimiser) <= F(0) says of the minimiser's norm."""
     at_zero = risk.mean_loss(risk.margins(_zeros(risk)))
@@ -75,7 +76,7 @@ def _intercept_bound(risk: Risk, size: jax.Array, drop: jax.Array) -> jax.Array:
     return jnp.full_like(size, jnp.inf)
 
 
-@jax.jit
+@jit
 def gradient_bound(risk: Risk) -> jax.Array:
     """G: everywhere for a Lipschitz loss; else the gradient at 0, and what it can gain within R."""
     top = _top_eigenvalue(risk)

@@ -1,9 +1,13 @@
 """Refusal of a user's `Loss` whose methods disagree. A wrong conjugate would make the certificate false."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jaxgd._internals import is_tracer
+from jaxgd._tree import held_constant
+from jaxgd._user_code import jit
 from jaxgd.problems.linear.arithmetic import epsilon
 from jaxgd.problems.linear.host import on_host
 from jaxgd.problems.linear.losses import Loss
@@ -28,10 +32,10 @@ def check_loss(loss: Loss, y: jax.Array) -> None:
         raise ValueError(f"{name}.curvature does not match its value: at theta = l'(z) it must equal l''(z)")
 
 
-@jax.jit
-def _errors(loss: Loss, y: jax.Array) -> jax.Array:
+@jit
+def _errors(loss: Loss, y: Any) -> jax.Array:
     """The relative errors in Fenchel's equality and in the curvature."""
-    loss, y = jax.lax.stop_gradient((loss, y))
+    loss, y = held_constant((loss, y))
     z = 2 * jnp.cos(jnp.arange(1, len(y) + 1, dtype=y.dtype))[None]  # off the round numbers, where pieces may join
     value = _with_shape(loss, "value", loss.value(z, y), y.shape)
     theta = loss.slope(z, y)

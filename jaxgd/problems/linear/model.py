@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._tree import Scalar, Tree, static
+from jaxgd._tree import Scalar, Tree, held_constant, static
 from jaxgd.problems.base import Problem
 from jaxgd.problems.linear import batches, centring, certificate, constants, data, frames, intercept
 from jaxgd.problems.linear.host import on_host
@@ -163,7 +163,7 @@ class LinearModel(Problem):
         smooth = loss + jnp.sum(self.risk.l2_terms(w))
         value = loss + jnp.sum(self.risk.penalty_terms(w))
         grad = self.pack_gradient(self.risk.gradient(at))
-        risk, at, value = jax.lax.stop_gradient((self.risk, at, value))
+        risk, at, value = held_constant((self.risk, at, value))
         gap = certificate.duality_gap(risk, self._dual_point(risk, at), value)
         return smooth, grad, gap + certificate.allowance(risk, at.w, at.z)
 

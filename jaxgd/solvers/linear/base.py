@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxgd._tree import Scalar, Tree
+from jaxgd._tree import Scalar, Tree, held_constant
 from jaxgd.problems.linear.model import LinearModel
 from jaxgd.solvers.base import Report, Traits
 from jaxgd.solvers.convergence import ConvergingSolver
@@ -17,7 +17,7 @@ class ModelSolver(ConvergingSolver):
 
     @property
     def model(self) -> LinearModel:
-        return jax.lax.stop_gradient(self.problem)
+        return held_constant(self.problem)
 
     @property
     def traits(self) -> Traits:

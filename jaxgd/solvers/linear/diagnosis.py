@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._user_code import jit
 from jaxgd.problems.linear.data import USE_X64
 from jaxgd.problems.linear.host import on_host
 from jaxgd.problems.linear.model import LinearModel
@@ -26,7 +27,7 @@ def diagnose(model: LinearModel, params: jax.Array) -> str | None:
     return None
 
 
-@jax.jit
+@jit
 def _symptoms(model: LinearModel, params: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Whether there is no minimiser; how far the terms of a margin cancel; and the size of each column's term."""
     risk = model.risk

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._tree import Scalar
+from jaxgd._user_code import jit
 from jaxgd.problems.linear.arithmetic import epsilon, pick, product, replicated, sums
 from jaxgd.problems.linear.risk import Point, Risk
 from jaxgd.solvers.control import when
@@ -20,7 +21,7 @@ DOUBT_ULPS = 8  # the rounding of an entry of H
 MAX_JITTER = 100  # a factorisation that still fails with this many times its diagonal added holds a NaN
 
 
-@jax.jit
+@jit
 def curvatures(risk: Risk, at: Point) -> jax.Array:
     """c, of shape (outputs, rows)."""
     return risk.weighted(risk.loss.working_curvature(at.z, at.theta, risk.y)) / risk.X.shape[0]

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxgd._user_code import jit
 from jaxgd.problems.linear.arithmetic import epsilon, sums
 from jaxgd.problems.linear.model import LinearModel
 from jaxgd.problems.linear.risk import Point, Risk
@@ -29,7 +30,7 @@ def mean_curvature(risk: Risk, at: Point) -> jax.Array:
     return hessian.mass(hessian.curvatures(risk, at))
 
 
-@jax.jit
+@jit
 def damping(risk: Risk, at: Point) -> jax.Array:
     """A curvature for each weight that is well below the rounding of the Hessian, and well above that of X p."""
     return hessian.doubt(mean_curvature(risk, at) * risk.extended(risk.sizes, 0) ** 2) / 64
