@@ -4,7 +4,7 @@ import jax
 import matplotlib
 import pytest
 
-from jaxgd.drivers import compile
+from jaxgd.tracing import compile
 
 matplotlib.use("Agg")
 # Compiling takes most of the suite's time, and this halves it. XLA_FLAGS="" runs the suite on optimised code.

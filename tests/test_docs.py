@@ -17,6 +17,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = [
     "__main__",
     "drivers",
+    "storage",
+    "batches",
     "plot",
     "theory",
     "solvers",

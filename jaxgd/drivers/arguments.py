@@ -11,10 +11,9 @@ from jaxgd import _checks
 from jaxgd._internals import under_trace
 from jaxgd._tree import Scalar, Tree
 from jaxgd._user_code import Opaque, hide, hide_in_users_nodes
+from jaxgd.batches import arrays
+from jaxgd.batches.sources import Minibatches, Samples, Source, Stream
 from jaxgd.drivers import method, schedule
-from jaxgd.drivers.compile import Compiler
-from jaxgd.drivers.data import arrays
-from jaxgd.drivers.data.sources import Minibatches, Samples, Source, Stream
 from jaxgd.drivers.job import Job
 from jaxgd.drivers.observers import Observers
 from jaxgd.drivers.options import Options
@@ -23,6 +22,7 @@ from jaxgd.drivers.stopping import Goal
 from jaxgd.problems import Problem
 from jaxgd.solvers.objective import Objective
 from jaxgd.tracing.calls import Packed
+from jaxgd.tracing.compile import Compiler
 from jaxgd.tracing.functions import Signature, UserFunction, pick
 
 

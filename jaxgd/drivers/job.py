@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from jaxgd._tree import Node, Scalar, Tree, largest, like, norm, real_dtype, static, where, wide
+from jaxgd.batches.arrays import check_like_data
+from jaxgd.batches.sources import Source, key_for
 from jaxgd.drivers import fallback, losses, stopping
 from jaxgd.drivers.carry import Carry, Fallback, Recent, Snapshot
-from jaxgd.drivers.data.arrays import check_like_data
-from jaxgd.drivers.data.sources import Source, key_for
 from jaxgd.drivers.method import Method
 from jaxgd.drivers.observers import Observers
 from jaxgd.drivers.rows import Row, remainder, slot

@@ -8,10 +8,8 @@ import numpy as np
 
 from jaxgd._tree import Tree
 from jaxgd._user_code import reveal
+from jaxgd.batches.arrays import is_number_list
 from jaxgd.drivers.checkpoint import format1
-from jaxgd.drivers.checkpoint.names import has_records, shaped_like
-from jaxgd.drivers.checkpoint.store import Folder, Save
-from jaxgd.drivers.data.arrays import is_number_list
 from jaxgd.drivers.result import Result
 from jaxgd.drivers.rows import Row
 from jaxgd.drivers.start import is_function, read_start, settings_named_by
@@ -19,6 +17,8 @@ from jaxgd.drivers.stopping import RUNNING, Status
 from jaxgd.drivers.sweep.axes import family_record, on_device, stacked
 from jaxgd.drivers.sweep.result import Sweep
 from jaxgd.solvers.objective import View
+from jaxgd.storage.folder import Folder, Save
+from jaxgd.storage.names import has_records, shaped_like
 from jaxgd.tracing.functions import pick
 
 

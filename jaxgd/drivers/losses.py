@@ -16,9 +16,9 @@ import numpy as np
 
 from jaxgd._checks import same_shapes
 from jaxgd._tree import Scalar, Tree, like, where, wide
-from jaxgd.drivers.checkpoint.names import fitted
 from jaxgd.drivers.rows import Row
 from jaxgd.solvers.base import Info
+from jaxgd.storage.names import fitted
 
 # `Result.batch_values` has a mean between each two of these steps: 8 apart at first, and then 8 to each doubling.
 EDGES = np.array([*range(0, 64, 8), *(k << shift for shift in range(3, 28) for k in range(8, 16)), 2**31 - 1], np.int32)

@@ -16,8 +16,6 @@ from jaxgd.drivers import losses, single, stopping
 from jaxgd.drivers.arguments import Settings, resolve
 from jaxgd.drivers.carry import Carry
 from jaxgd.drivers.checkpoint import format1, identity, resume
-from jaxgd.drivers.checkpoint.digests import digest
-from jaxgd.drivers.compile import Compiler
 from jaxgd.drivers.execute import execute
 from jaxgd.drivers.host.runner import drive
 from jaxgd.drivers.job import Job
@@ -28,6 +26,8 @@ from jaxgd.drivers.start import read_seed, read_start
 from jaxgd.drivers.stopping import Status
 from jaxgd.drivers.traced import run_traced
 from jaxgd.prox import ProxFn
+from jaxgd.storage.digests import digest
+from jaxgd.tracing.compile import Compiler
 
 
 def minimize(

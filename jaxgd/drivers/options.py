@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxgd import _checks
 from jaxgd._tree import Scalar, Tree
+from jaxgd.batches import arrays
+from jaxgd.batches.streams import Feeder
 from jaxgd.drivers import method, rows
-from jaxgd.drivers.data import arrays
-from jaxgd.drivers.data.streams import Feeder
 from jaxgd.drivers.start import is_function
 from jaxgd.problems import Problem
 

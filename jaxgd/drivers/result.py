@@ -9,9 +9,9 @@ import numpy as np
 from jaxgd import plot
 from jaxgd._internals import is_tracer
 from jaxgd._tree import Node, Scalar, Tree, static
-from jaxgd.drivers.checkpoint import store
 from jaxgd.drivers.rows import CURVE_ROWS, Row
 from jaxgd.drivers.stopping import Status
+from jaxgd.storage.folder import save_result
 
 BAD_START = (
     "the objective or its gradient is not finite at x0. The usual causes are a norm or a square root at 0, "
@@ -86,7 +86,7 @@ class Result(Node):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this to a folder, for `jaxgd.load`. It replaces an earlier `save` there, and nothing else."""
-        store.save_result(path, self.stored(), int(np.max(self.steps)))
+        save_result(path, self.stored(), int(np.max(self.steps)))
 
     def stored(self) -> dict[str, Tree]:
         """The fields that a folder holds."""

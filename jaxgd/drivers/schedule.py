@@ -5,14 +5,14 @@ import math
 import jax
 
 from jaxgd._tree import Tree
+from jaxgd.batches.arrays import row_count, size_in_bytes
+from jaxgd.batches.sources import Minibatches, Stream
 from jaxgd.drivers import losses, rows
-from jaxgd.drivers.compile import Compiler
-from jaxgd.drivers.data.arrays import row_count, size_in_bytes
-from jaxgd.drivers.data.sources import Minibatches, Stream
 from jaxgd.drivers.job import Job
 from jaxgd.drivers.options import Options
 from jaxgd.drivers.start import Start
 from jaxgd.tracing.calls import Packed
+from jaxgd.tracing.compile import Compiler
 
 REPORT_BYTES = 2**29  # a report on minibatch data takes all the rows at once, unless their arrays add up to more
 PIECE_BYTES = 2**26  # and then it takes pieces of this size

@@ -12,8 +12,6 @@ from jaxgd._tree import Scalar, Tree, load_keys
 from jaxgd._user_code import reveal
 from jaxgd.drivers import losses, stopping
 from jaxgd.drivers.carry import Carry, Snapshot
-from jaxgd.drivers.checkpoint.names import fitted
-from jaxgd.drivers.compile import Compiler
 from jaxgd.drivers.host import devices
 from jaxgd.drivers.host import runner as runners
 from jaxgd.drivers.host.groups import Group, Places
@@ -26,7 +24,9 @@ from jaxgd.drivers.rows import Row
 from jaxgd.drivers.start import Start
 from jaxgd.drivers.stopping import Status
 from jaxgd.solvers.base import Report
+from jaxgd.storage.names import fitted
 from jaxgd.tracing.calls import Packed
+from jaxgd.tracing.compile import Compiler
 
 
 class OneLane:

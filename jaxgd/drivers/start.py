@@ -11,7 +11,7 @@ from jaxgd._checks import count
 from jaxgd._internals import is_tracer
 from jaxgd._tree import Tree, store_keys, wide
 from jaxgd._user_code import Opaque, is_array
-from jaxgd.drivers.data.arrays import as_array, is_number_list, on_device
+from jaxgd.batches.arrays import as_array, is_number_list, on_device
 from jaxgd.problems import Problem
 from jaxgd.solvers.objective import View
 from jaxgd.tracing.functions import Signature, pick

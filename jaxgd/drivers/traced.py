@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jaxgd._tree import Node, Scalar, Tree, held_constant, static
 from jaxgd.drivers import loop, single
 from jaxgd.drivers.carry import Carry
-from jaxgd.drivers.compile import Compiler
 from jaxgd.drivers.host.history import check_size
 from jaxgd.drivers.job import Block, Job, Moment
 from jaxgd.drivers.options import Options
@@ -23,6 +22,7 @@ from jaxgd.solvers.base import StoppingState
 from jaxgd.solvers.implicit import differentiable, with_derivative
 from jaxgd.solvers.optax import has_optax_search
 from jaxgd.tracing.calls import Packed
+from jaxgd.tracing.compile import Compiler
 
 
 class Length(Node):

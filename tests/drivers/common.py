@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.drivers import compile
+from jaxgd.tracing import compile
 
 _rng = np.random.default_rng(0)
 X = _rng.normal(size=(200, 4)).astype(np.float32)

@@ -10,7 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxgd
-from jaxgd.drivers import compile, schedule
+from jaxgd.drivers import schedule
+from jaxgd.tracing import compile
 from tests.drivers.common import DATA, W0, X, Y, chunks_called, squares
 
 RATES = {"learning_rate": [0.001, 0.003, 0.01, 0.02, 0.03]}

@@ -12,7 +12,7 @@ from scipy import stats
 
 import jaxgd
 from jaxgd import Status, gd, minimize
-from jaxgd.drivers.data import sampling
+from jaxgd.batches import sampling
 from tests.drivers.common import DATA, SOLUTION, W0, X, Y, assert_same, keep, squares
 
 uniform = jax.jit(sampling.uniform, static_argnums=(2, 3, 4))

@@ -16,8 +16,8 @@ import pytest
 import jaxgd
 from jaxgd import Status, minimize, sweep
 from jaxgd.drivers.checkpoint.resume import Checkpoint
-from jaxgd.drivers.checkpoint.store import Folder
 from jaxgd.drivers.host.runner import Runner
+from jaxgd.storage.folder import Folder
 from tests.drivers.common import DATA, W0, X, Y, assert_same, bowl, keep, squares
 
 ROOT = Path(__file__).parents[2]

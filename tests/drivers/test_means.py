@@ -11,7 +11,7 @@ import pytest
 
 import jaxgd
 from jaxgd import Status, gd, minimize, sweep
-from jaxgd.drivers.data import sampling
+from jaxgd.batches import sampling
 from jaxgd.drivers.host import runner
 from tests.drivers.common import DATA, W0, X, Y, assert_same, compiles_nothing, squares
 

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 import jaxgd
-from jaxgd.drivers.data.sources import key_for
+from jaxgd.batches.sources import key_for
 from tests.frameworks.test_digits import TEST, TRAIN
 
 BATCHES = [(TRAIN[0][rows], TRAIN[1][rows]) for rows in np.random.default_rng(0).integers(1500, size=(40, 32))]

@@ -16,10 +16,8 @@ import jax
 import numpy as np
 
 from jaxgd._tree import Tree
+from jaxgd.batches.sources import Minibatches
 from jaxgd.drivers.carry import Carry, Snapshot
-from jaxgd.drivers.checkpoint.digests import digest
-from jaxgd.drivers.checkpoint.store import Save
-from jaxgd.drivers.data.sources import Minibatches
 from jaxgd.drivers.host.runner import Runner
 from jaxgd.drivers.job import Job
 from jaxgd.drivers.method import plain
@@ -28,6 +26,8 @@ from jaxgd.drivers.stopping import RUNNING
 from jaxgd.optimizers.rule import rule_of
 from jaxgd.problems import Problem
 from jaxgd.solvers.base import Report
+from jaxgd.storage.digests import digest
+from jaxgd.storage.folder import Save
 from jaxgd.tracing.functions import Signature, pick
 
 WATCH = ("value0", "grad_norm0", "feasible_value0", "best_value", "best_residual", "active_at")

@@ -16,8 +16,6 @@ from jax.tree_util import Partial
 from jaxgd import _internals
 from jaxgd._tree import Scalar, Tree, dot, like, load_keys, real_dtype, store_keys, where
 from jaxgd.drivers.carry import Snapshot
-from jaxgd.drivers.checkpoint.digests import digest
-from jaxgd.drivers.compile import Compiler
 from jaxgd.drivers.job import Job
 from jaxgd.drivers.options import Options
 from jaxgd.optimizers import eval_params
@@ -28,7 +26,9 @@ from jaxgd.solvers.base import Report
 from jaxgd.solvers.objective import Objective
 from jaxgd.solvers.optax import OptaxSolver
 from jaxgd.solvers.svrg import SvrgSolver
+from jaxgd.storage.digests import digest
 from jaxgd.tracing.calls import Packed
+from jaxgd.tracing.compile import Compiler
 from jaxgd.tracing.jaxprs import SMALL_BYTES
 
 BATCH_MEANS = "means over the batches"  # in the place of `report_on`, for a run that makes no reports

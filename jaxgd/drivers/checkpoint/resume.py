@@ -16,10 +16,7 @@ from jaxgd._tree import Tree
 from jaxgd.drivers import losses, stopping
 from jaxgd.drivers.carry import Carry, Snapshot
 from jaxgd.drivers.checkpoint import format1, identity
-from jaxgd.drivers.checkpoint.digests import digest
 from jaxgd.drivers.checkpoint.identity import Specimen
-from jaxgd.drivers.checkpoint.names import by_name, fitted
-from jaxgd.drivers.checkpoint.store import Folder, Save
 from jaxgd.drivers.host import devices
 from jaxgd.drivers.host import runner as runners
 from jaxgd.drivers.host.groups import Group
@@ -29,6 +26,9 @@ from jaxgd.drivers.options import Options
 from jaxgd.drivers.result import Result
 from jaxgd.drivers.start import is_function
 from jaxgd.drivers.stopping import RUNNING, Status
+from jaxgd.storage.digests import digest
+from jaxgd.storage.folder import Folder, Save
+from jaxgd.storage.names import by_name, fitted
 
 FIRST_SAVE_SECONDS = 1.0
 COST_SHARE = 1 / 200  # of the run's time, that later saves may take

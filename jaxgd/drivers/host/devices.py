@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgd import _internals
 from jaxgd._tree import Tree
-from jaxgd.drivers import threads
+from jaxgd.tracing import threads
 
 
 def local_devices() -> list[Any]:

@@ -7,16 +7,16 @@ import jax
 import numpy as np
 
 from jaxgd._tree import Tree
+from jaxgd.batches.arrays import size_in_bytes
 from jaxgd.drivers import loop
 from jaxgd.drivers.carry import Carry
-from jaxgd.drivers.compile import Compiler
-from jaxgd.drivers.data.arrays import size_in_bytes
 from jaxgd.drivers.host import devices
 from jaxgd.drivers.job import Job
 from jaxgd.drivers.loop import Span
 from jaxgd.drivers.rows import ROWS, Row, blank_rows
 from jaxgd.drivers.stopping import RUNNING
 from jaxgd.tracing.calls import Packed
+from jaxgd.tracing.compile import Compiler
 
 ROW_BYTES = 2**22  # of history for each lane in one chunk
 SMALL_FIT_BYTES = 2**20  # of a Problem's data, below which its own method gains nothing from thorough compiling

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxgd._tree import Tree
-from jaxgd.drivers.data.arrays import size_in_bytes
+from jaxgd.batches.arrays import size_in_bytes
 from jaxgd.drivers.rows import Row, blank, slot
 
 LIMIT = 8 * 2**30  # bytes

@@ -10,10 +10,9 @@ import jax
 import numpy as np
 
 from jaxgd._tree import Tree
+from jaxgd.batches.streams import Stack
 from jaxgd.drivers import fallback
 from jaxgd.drivers.carry import Carry
-from jaxgd.drivers.compile import Compiler
-from jaxgd.drivers.data.streams import Stack
 from jaxgd.drivers.host import debugging, devices
 from jaxgd.drivers.host.groups import CompiledLoop, Group, Layout, room_for
 from jaxgd.drivers.host.history import History, check_size
@@ -25,6 +24,7 @@ from jaxgd.drivers.rows import ROWS, slot, spacing_at
 from jaxgd.drivers.schedule import first_spacing
 from jaxgd.drivers.stopping import RUNNING, Status
 from jaxgd.tracing.calls import Packed
+from jaxgd.tracing.compile import Compiler
 
 CHUNK_SECONDS = 0.25
 MAX_GROWTH = 8  # of one chunk over the last, which may have missed a costly check

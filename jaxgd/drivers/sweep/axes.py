@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxgd._tree import Tree, load_keys
 from jaxgd._user_code import reveal
-from jaxgd.drivers.checkpoint.names import by_name
 from jaxgd.solvers.objective import View
+from jaxgd.storage.names import by_name
 
 FamilyRecord = dict[str, Any]
 

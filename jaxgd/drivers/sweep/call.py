@@ -11,8 +11,6 @@ import numpy as np
 from jaxgd._internals import under_trace
 from jaxgd._tree import Scalar, Tree
 from jaxgd.drivers.checkpoint import format1, identity, resume
-from jaxgd.drivers.checkpoint.digests import digest
-from jaxgd.drivers.compile import Compiler
 from jaxgd.drivers.execute import execute
 from jaxgd.drivers.host.runner import Runner
 from jaxgd.drivers.options import Options
@@ -23,6 +21,8 @@ from jaxgd.drivers.sweep.fleet import Fleet
 from jaxgd.drivers.sweep.folds import Split, read_folds, splits
 from jaxgd.drivers.sweep.result import Sweep
 from jaxgd.drivers.sweep.settings import read_seeds, read_space, route
+from jaxgd.storage.digests import digest
+from jaxgd.tracing.compile import Compiler
 
 
 def sweep(

@@ -15,10 +15,9 @@ import numpy as np
 from jaxgd._checks import same_shapes
 from jaxgd._tree import Tree
 from jaxgd._user_code import reveal
+from jaxgd.batches.arrays import size_in_bytes
 from jaxgd.drivers import arguments, method, schedule
 from jaxgd.drivers.carry import Carry
-from jaxgd.drivers.compile import Compiler, Description
-from jaxgd.drivers.data.arrays import size_in_bytes
 from jaxgd.drivers.job import Outline
 from jaxgd.drivers.start import Start, is_function, read_start, settings_named_by
 from jaxgd.drivers.sweep.folds import Split
@@ -27,6 +26,7 @@ from jaxgd.drivers.sweep.settings import Routes, Setting, Space, is_numbers
 from jaxgd.optimizers.rule import check_scalar
 from jaxgd.problems import Problem
 from jaxgd.tracing.calls import Packed
+from jaxgd.tracing.compile import Compiler, Description
 from jaxgd.tracing.functions import pick
 
 NOT_TRACEABLE = (TypeError, IndexError, ValueError)  # JAX's ways to say that a traced float will not do

@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxgd._checks import same_shapes
 from jaxgd._tree import Tree
+from jaxgd.batches.arrays import size_in_bytes
 from jaxgd.drivers import losses, stopping
 from jaxgd.drivers.carry import Carry
-from jaxgd.drivers.data.arrays import size_in_bytes
 from jaxgd.drivers.host import devices
 from jaxgd.drivers.host.groups import Group, Places
 from jaxgd.drivers.host.history import History

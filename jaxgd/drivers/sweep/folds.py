@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxgd import _checks
 from jaxgd._tree import Tree
+from jaxgd.batches import arrays
 from jaxgd.drivers.arguments import objective_signature, takes_key
-from jaxgd.drivers.data import arrays
 from jaxgd.drivers.options import Options
 from jaxgd.drivers.start import is_function
 from jaxgd.problems import Problem

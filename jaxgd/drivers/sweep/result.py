@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxgd import plot
 from jaxgd._tree import Tree, static
-from jaxgd.drivers.checkpoint.names import name_of
 from jaxgd.drivers.result import BAD_START, DivergedError, Result
 from jaxgd.drivers.stopping import Status
 from jaxgd.drivers.sweep.axes import lane_of_family
 from jaxgd.drivers.sweep.settings import Setting, is_numbers
 from jaxgd.plot.runs import check_column
+from jaxgd.storage.names import name_of
 
 TABLE_ROWS = 20
 TABLE_METRICS = 4

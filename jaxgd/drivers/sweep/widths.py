@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxgd import _internals
-from jaxgd.drivers.data.arrays import size_in_bytes
+from jaxgd.batches.arrays import size_in_bytes
 from jaxgd.drivers.host import devices
 from jaxgd.drivers.sweep.families import Family
 

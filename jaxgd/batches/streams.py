@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._tree import Tree
-from jaxgd.drivers.data import arrays
+from jaxgd.batches import arrays
 
 STACK_BYTES = 2**22
 MAX_STACK = 256  # batches

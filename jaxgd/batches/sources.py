@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._tree import Node, Scalar, Tree, static, take_rows
-from jaxgd.drivers.data import sampling
-from jaxgd.drivers.data.arrays import row_count, size_in_bytes
-from jaxgd.drivers.data.streams import stack_length
+from jaxgd.batches import sampling
+from jaxgd.batches.arrays import row_count, size_in_bytes
+from jaxgd.batches.streams import stack_length
 
 # Steps. An accelerator takes those after the last whole block one at a time, so there a block is shorter.
 MAX_BLOCK = {"cpu": 1024, "accelerator": 256}

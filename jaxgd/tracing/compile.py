@@ -17,8 +17,7 @@ import jax.numpy as jnp
 
 from jaxgd import _internals
 from jaxgd._tree import Tree
-from jaxgd.drivers import threads
-from jaxgd.tracing import convolutions, jaxprs
+from jaxgd.tracing import convolutions, jaxprs, threads
 from jaxgd.tracing.cache import Entry, current_cache, owners_of
 from jaxgd.tracing.calls import Call, Packed, Trace, Traces, kinds, promotion
 from jaxgd.tracing.forward import by_forward_mode

@@ -17,8 +17,8 @@ import jax
 import numpy as np
 
 from jaxgd._tree import Tree
-from jaxgd.drivers.checkpoint import names
-from jaxgd.drivers.checkpoint.digests import digest
+from jaxgd.storage import names
+from jaxgd.storage.digests import digest
 
 FORMAT = 2
 

@@ -1,0 +1,1 @@
+"""Pytrees in a folder. It knows nothing of runs."""
