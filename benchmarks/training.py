@@ -1,10 +1,9 @@
-"""Iterators, the cost of checkpoints, and sweeps too large for memory at once."""
+"""Iterators, and sweeps too large for memory at once."""
 
 import functools
 import resource
 import subprocess
 import sys
-import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -54,30 +53,6 @@ def iterators():
     print(table(["Fed by an iterator", "jaxgd", "Python loop", "Ratio"], rows))
 
 
-def checkpoints():
-    """Two runs of a minute differ by more than 3% by chance, so this times what happens between the chunks instead."""
-    from jaxgd.drivers.host.runner import Runner
-
-    data, init = network(4096, (64, 256, 256, 10))
-    run = functools.partial(jaxgd.minimize, models.mlp_loss, init, jaxgd.nag(1e-3, 0.9), data=data, batch_size=64)
-    run(steps=100)
-    steps, advance, inside = int(60 * 10_000 / once(lambda: run(steps=10_000))[0]), Runner.advance, []
-
-    def timed(*args, **options):
-        seconds, answer = once(lambda: advance(*args, **options))
-        inside.append(seconds)
-        return answer
-
-    Runner.advance = timed
-    with tempfile.TemporaryDirectory() as folder:
-        seconds = once(lambda: run(steps=steps, checkpoint=folder, progress=True))[0]
-    Runner.advance, outside = advance, seconds - sum(inside)
-    print(
-        f"Checkpoints, the import of orbax and the progress bar took {duration(outside)} "
-        f"of a run of {duration(seconds)}: {outside / seconds:.1%}."
-    )
-
-
 def many_lanes():
     rates = {"learning_rate": np.geomspace(1e-4, 1, 2500)}
     data = models.classification(2000, 50)
@@ -103,7 +78,7 @@ def large_sweeps():
 
 
 def main():
-    for part in (iterators, checkpoints, large_sweeps):
+    for part in (iterators, large_sweeps):
         part()
         print()
 

@@ -1,7 +1,7 @@
 """First-order optimization in JAX: optax update rules, compiled runs and sweeps, and certified solutions."""
 
 from jaxgd import plot, problems, prox, schedules, theory
-from jaxgd.drivers import Best, ConvergenceWarning, DivergedError, Result, Status, Sweep, load, minimize
+from jaxgd.drivers import Best, Checkpoint, ConvergenceWarning, DivergedError, Result, Status, Sweep, load, minimize
 from jaxgd.drivers.sweep.call import sweep
 from jaxgd.optimizers import (
     averaged,
@@ -17,8 +17,11 @@ from jaxgd.optimizers import (
 )
 from jaxgd.problems import Problem
 
+__version__ = "0.3.0.dev0"
+
 __all__ = [
     "Best",
+    "Checkpoint",
     "ConvergenceWarning",
     "DivergedError",
     "Problem",

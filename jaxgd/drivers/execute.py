@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
-from jaxgd.drivers.checkpoint.resume import Checkpoint
+from jaxgd.drivers.checkpoint.call import Call
+from jaxgd.drivers.checkpoint.saver import Saver
 from jaxgd.drivers.host.groups import Group
 from jaxgd.drivers.host.history import History
 from jaxgd.drivers.host.hooks import ProgressBar, call_back
@@ -17,7 +18,7 @@ def execute[R: Result](
     runner: Runner,
     loop: Callable[[Runner, Sequence[Hook]], None],
     result_of: Callable[[list[Group], History], R],
-    checkpoint: Checkpoint | None,
+    call: Call,
 ) -> R:
     """Run `loop`, which is `drive` or a loop around it, end the lanes that it leaves running, and make the result.
 
@@ -34,21 +35,16 @@ def execute[R: Result](
                 raise
             interrupts.append(interrupt)
 
-    def save_if_due(runner: Runner) -> None:
-        """Save the run, with the result that it would have if it ended here."""
-        if checkpoint is not None and runner.t < runner.end and checkpoint.is_due():
-            with ctrl_c_deferred():
-                history = runner.history.copy()
-                ended = runner.closed([group.copied() for group in runner.groups], Status.OUT_OF_STEPS, history)
-                checkpoint.save(result_of(ended, history), runner.groups)
-
+    saver = None if runner.options.checkpoint is None else Saver(runner, call, result_of)
+    if saver is not None:
+        runner.compiler.enter_context(saver.resumed())
     if runner.options.feeder is not None:
-        runner.options.feeder.begin(runner.t, runner.end, skip=0 if checkpoint is None else runner.t)
+        runner.options.feeder.begin(runner.t, runner.end, skip=runner.t - runner.first_step)
     with keeping_exception(), contextlib.closing(ProgressBar()) as progress_bar:
         call_back(runner)  # an exception may have kept some of a checkpoint's last rows from it
-        loop(runner, [call_back, save_if_due, progress_bar])
+        loop(runner, [hook for hook in (call_back, saver, progress_bar) if hook is not None])
 
-    unended = None if checkpoint is None or runner.opens else runner.groups
+    unended = None if saver is None or runner.opens else runner.groups
     with keeping_exception(), runner.changing():
         ending = Status.OUT_OF_STEPS if interrupts and runner.t < runner.end else runner.layout.job.goal.at_the_end
         runner.groups = runner.closed([group.copied() for group in unended] if unended else runner.groups, ending)
@@ -57,9 +53,9 @@ def execute[R: Result](
             call_back(runner)
     with keeping_exception(), runner.changing():
         result = result_of(runner.groups, runner.history)
-    if checkpoint is not None and unended is not None:
+    if saver is not None and unended is not None:
         with keeping_exception(), ctrl_c_deferred():
-            checkpoint.save(result, unended)
+            saver.save(result, unended)
 
     if not interrupts:
         return result

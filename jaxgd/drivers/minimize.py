@@ -15,7 +15,9 @@ from jaxgd._tree import Scalar, Tree
 from jaxgd.drivers import losses, single, stopping
 from jaxgd.drivers.arguments import Settings, resolve
 from jaxgd.drivers.carry import Carry
-from jaxgd.drivers.checkpoint import format1, identity, resume
+from jaxgd.drivers.checkpoint import resume
+from jaxgd.drivers.checkpoint.call import Call, Specimen
+from jaxgd.drivers.checkpoint.policy import Checkpoint
 from jaxgd.drivers.execute import execute
 from jaxgd.drivers.host.runner import drive
 from jaxgd.drivers.job import Job
@@ -26,7 +28,6 @@ from jaxgd.drivers.start import read_seed, read_start
 from jaxgd.drivers.stopping import Status
 from jaxgd.drivers.traced import run_traced
 from jaxgd.prox import ProxFn
-from jaxgd.storage.digests import digest
 from jaxgd.tracing.compile import Compiler
 
 
@@ -52,7 +53,7 @@ def minimize(
     record_every: int | None = None,
     report_on: Tree = None,
     progress: bool | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: str | os.PathLike[str] | Checkpoint | None = None,
     throw: bool = True,
 ) -> Result:
     """Minimise `objective` from `x0`, in compiled code.
@@ -89,7 +90,7 @@ def minimize(
         record_every: steps between rows of the history. By default at most 129 rows, at under a tenth of the cost.
         report_on: the rows on which a run on minibatches is reported. With a `score`, `data` asks for them all.
         progress: whether to show a bar. By default once a run is slow, on a terminal or in a notebook.
-        checkpoint: a folder to save in and to go on from. `steps` then counts those already saved.
+        checkpoint: a folder to save in and to go on from, or a `Checkpoint`. `steps` then counts those already saved.
         throw: whether divergence raises `DivergedError`. Under a trace it is only a status.
 
     >>> result = minimize(lambda x: jnp.sum((x - 1) ** 2), jnp.zeros(2))
@@ -100,8 +101,6 @@ def minimize(
     seed = read_seed("seed", seed)
     earlier = x0 if isinstance(x0, Result) else None
     if earlier is not None:
-        if checkpoint is not None:
-            raise ValueError("checkpoint goes on from its own folder, so x0 cannot be a Result: pass its params")
         x0 = earlier.params
         model_state = earlier.model_state
         if not single.has_state(earlier):
@@ -137,12 +136,8 @@ def minimize(
         if is_traced:
             return run_traced(compiler, options, job, start, earlier)
         runner = single.runner_for(compiler, options, job, start, earlier)
-        folder = None
-        if checkpoint is not None:
-            facts = identity.facts(objective, options, job) | {"seed": digest(seed)}
-            folder = resume.Checkpoint(runner, [identity.Specimen(job, start.params, start.model_state)], facts)
-            compiler.enter_context(folder.resumed(format1.Call(objective, optimizer, job, seed)))
-        result = execute(runner, drive, functools.partial(single.eager_result, job, earlier), folder)
+        call = Call(objective, optimizer, options, seed, [Specimen(job, start.params, start.model_state)], earlier)
+        result = execute(runner, drive, functools.partial(single.eager_result, job, earlier), call)
 
         if result.status == Status.DIVERGED and throw:
             raise divergence(result, losses.first_not_finite(runner.groups[0].carry.log))

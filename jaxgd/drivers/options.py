@@ -13,6 +13,7 @@ from jaxgd._tree import Scalar, Tree
 from jaxgd.batches import arrays
 from jaxgd.batches.streams import Feeder
 from jaxgd.drivers import method, rows
+from jaxgd.drivers.checkpoint.policy import Checkpoint
 from jaxgd.drivers.start import is_function
 from jaxgd.problems import Problem
 
@@ -55,6 +56,8 @@ class Options:
         if isinstance(objective, Problem):
             self._check_for_problem()
         self._check_functions(is_scored)
+        if not isinstance(self.checkpoint, Checkpoint | None):
+            self.checkpoint = Checkpoint(self.checkpoint)
         self._read_numbers()
         self._read_data()
         return self

@@ -89,7 +89,7 @@ def _inherit(runner: Runner, earlier: Result) -> None:
         return
     last = np.flatnonzero(np.asarray(earlier.history["step"]) >= 0)[-1]
     last_row = jax.tree.map(lambda x: np.asarray(x)[last], earlier.history)
-    since = runner.t - runner.t % history.every if history.before is None else runner.t
+    since = history.row_before(runner.t)
     log = losses.resumed(earlier._log, template, runner.t, since, last_row, earlier.batch_steps, earlier.batch_values)
     runner.groups = [group._replace(carry=group.carry._replace(log=jax.tree.map(devices.beside, log, template)))]
 

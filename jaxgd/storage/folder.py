@@ -1,50 +1,27 @@
-"""The folder that holds a result or a run. orbax owns the files, and makes each save atomic.
+"""A folder of saves, which no save makes worse.
 
-A save is the orbax step `step_<n>`, with two items. `arrays` holds the arrays by name. `about` is JSON: the format's
-version, the outline of the stored tree, each array's shape and dtype, and digests of the arrays and of itself.
+A save is written under a hidden name and synced to the disk. Only then is it renamed to `step_<n>`, and only after that
+are older saves deleted. They too are renamed first, so whatever bears such a name is whole.
 """
 
 import contextlib
-import json
+import errno
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
 from jaxgd._tree import Tree
-from jaxgd.storage import names
-from jaxgd.storage.digests import digest
+from jaxgd.storage import saves
+from jaxgd.storage.saves import Save, UnreadableError
 
-FORMAT = 2
-
-
-class Save(NamedTuple):
-    """What a folder holds."""
-
-    format: int
-    about: dict[str, Any]
-    arrays: dict[str, np.ndarray]
-
-    def tree(self) -> dict[str, Tree]:
-        """Of format 2: the "result" and, in a checkpoint, the "run" that goes on from it."""
-        return names.decode(self.about["tree"], self.arrays)
-
-
-def _orbax() -> Any:
-    try:
-        import orbax.checkpoint
-    except ImportError as error:
-        raise ImportError("checkpoints, save and load need orbax: pip install orbax-checkpoint") from error
-    return orbax.checkpoint
-
-
-def _seal(about: dict[str, Any]) -> str:
-    return digest(json.dumps(about, sort_keys=True))
+SCRATCH = ".jaxgd-scratch"  # holds a save that is not yet whole, or no longer
+OUR_ENTRIES = {"about", "arrays", "_CHECKPOINT_METADATA", "commit_success.txt"}  # of a save, in any format
 
 
 class Folder:
@@ -52,9 +29,10 @@ class Folder:
         """`shared` says that all of JAX's processes write this folder together."""
         if re.match(r"\w\w+://", os.fspath(path)):
             raise ValueError(f"checkpoint {path} is a remote path: pass a local or mounted folder, and copy that")
-        self.ocp = _orbax()
+        saves.require_orbax()
         self.path = Path(path).expanduser().resolve()
         self.shared = shared and jax.process_count() > 1
+        self.is_keeper = not self.shared or jax.process_index() == 0  # whether this process renames and deletes
 
     def refusal(self, cause: str) -> ValueError:
         return ValueError(f"checkpoint {self.path} {cause}. It is left as it is: pass another folder to start afresh")
@@ -65,7 +43,9 @@ class Folder:
         if self.path.is_file():
             raise self.refusal("is a file, not a folder")
         self.path.mkdir(parents=True, exist_ok=True)
-        if sys.platform == "win32" or (self.shared and jax.process_index() > 0):
+        if not os.access(self.path, os.W_OK):
+            raise PermissionError(f"checkpoint {self.path} cannot be written: pass another folder")
+        if sys.platform == "win32" or not self.is_keeper:
             yield
             return
         import fcntl
@@ -76,112 +56,146 @@ class Folder:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise self.refusal("is in use by another run") from None
+            except OSError:  # this file system has no locks
+                pass
             yield
         finally:
             os.close(descriptor)
 
-    def latest(self) -> int | None:
-        """The number of the last save; None if the folder is empty."""
-        entries = [path.name for path in self.path.glob("[!.]*")]
-        entries = [name for name in entries if "orbax-checkpoint-tmp" not in name and name != "lost+found"]
-        numbers = [int(name.removeprefix("step_")) for name in entries if re.fullmatch(r"step_\d+", name)]
-        if entries and not numbers:
-            raise self.refusal(f"holds other files, such as {entries[0]!r}, and no checkpoint of jaxgd")
-        return max(numbers, default=None)
+    # Reading
 
-    def _processes(self) -> Any:
-        """Which processes take part in orbax's reads and writes."""
-        if self.shared or (jax.process_count() == 1 and jax.process_index() == 0):
-            return self.ocp.options.MultiprocessingOptions()
-        index = jax.process_index()
-        return self.ocp.options.MultiprocessingOptions(index, {index}, barrier_sync_key_prefix=f"jaxgd{index}")
+    def saves(self) -> list[Path]:
+        """From the oldest to the latest."""
+        named = [path for path in self.path.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name)]
+        return sorted((path for path in named if (path / "about").is_dir() and (path / "arrays").is_dir()), key=_number)
 
-    def write(self, number: int, tree: dict[str, Tree]) -> None:
-        """Save `tree`, and then delete the older save."""
-        outline, arrays = names.encode(tree)
-        about = {
-            "format": FORMAT,
-            "tree": outline,
-            "layout": [[name, list(x.shape), x.dtype.name] for name, x in arrays.items()],
-            "arrays": digest(list(arrays.values())),
-        }
-        about["digest"] = _seal(about)
-        # orbax takes no array of size 0, nor one that only this process of several can see.
-        arrays = {name: x if _spans_processes(x) else np.asarray(x) for name, x in arrays.items() if x.size}
-        ocp = self.ocp
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=1,
-            create=False,
-            cleanup_tmp_directories=True,
-            step_prefix="step",
-            enable_async_checkpointing=False,
-            multiprocessing_options=self._processes(),
-        )
-        with ocp.CheckpointManager(self.path, options=options, item_handlers=self._handlers()) as manager:
-            items = ocp.args.Composite(about=ocp.args.JsonSave(about), arrays=ocp.args.PyTreeSave(arrays))
-            manager.save(number, args=items, force=True)
-
-    def _handlers(self) -> dict[str, Any]:
-        return {
-            "about": self.ocp.JsonCheckpointHandler(multiprocessing_options=self._processes()),
-            "arrays": self.ocp.PyTreeCheckpointHandler(multiprocessing_options=self._processes()),
-        }
-
-    def read_about(self, number: int) -> dict[str, Any]:
-        about = self._restore(number, "about", self.ocp.args.JsonRestore())
-        if isinstance(about, dict) and about.get("format", FORMAT) not in (1, FORMAT):
-            raise self.refusal(f"has format {about['format']}, and this jaxgd reads up to {FORMAT}: upgrade jaxgd")
-        if not isinstance(about, dict) or about.pop("digest", None) != _seal(about):
-            raise self.refusal("is damaged: its description does not match its digest")
-        return about
-
-    def peek_at_facts(self) -> dict[str, str] | None:
-        """The digests by which the stored run is known. None if there is no such run: `read` says what is wrong."""
-        with contextlib.suppress(ValueError):
-            if (number := self.latest()) is None:
-                return None
-            about = self.read_about(number)
-            if about["format"] == 1:
-                return about["facts"]
-            if "run" in about["tree"]:
-                return names.decode({"facts": dict(about["tree"]["run"]["dict"])["facts"]}, {})["facts"]
+    def latest(self) -> Path | None:
+        """None if the folder is empty. One that holds only other files is refused."""
+        if found := self.saves():
+            return found[-1]
+        for path in self.path.glob("[!.]*"):
+            if "orbax-checkpoint-tmp" not in path.name and path.name != "lost+found":
+                raise self.refusal(f"holds other files, such as {path.name!r}, and no checkpoint of jaxgd")
         return None
 
-    def read(self, number: int) -> Save:
-        about = self.read_about(number)
-        layout: list[Any]
-        if about["format"] == 1:  # its arrays are numbered
-            layout = [[str(i), *entry] for i, entry in enumerate(about["carry"] + about["history"])]
-        else:
-            layout = about["layout"]
-        wanted = {name: self.ocp.RestoreArgs(np.ndarray) for name, shape, _ in layout if 0 not in shape}
-        read = self._restore(number, "arrays", self.ocp.args.PyTreeRestore(wanted, restore_args=wanted))
-        arrays = {
-            name: np.asarray(read[name]) if name in read else np.zeros(shape, kind) for name, shape, kind in layout
-        }
-        if digest(list(arrays.values())) != about["arrays"]:
-            raise self.refusal("is damaged: its arrays do not match their digest")
-        return Save(about["format"], about, arrays)
+    def about(self, save: Path) -> dict[str, Any]:
+        with self._refusing(save):
+            return saves.read_about(save)
 
-    def _restore(self, number: int, item: str, args: Any) -> Any:
+    def read(self, save: Path) -> Save:
+        with self._refusing(save):
+            return saves.read(save, self.shared)
+
+    @contextlib.contextmanager
+    def _refusing(self, save: Path) -> Iterator[None]:
         try:
-            return self._handlers()[item].restore(
-                self.ocp.path.step.epath.Path(self.path) / f"step_{number}" / item, args=args
+            yield
+        except UnreadableError as error:
+            others = [step for step, path in self.steps().items() if path != save]
+            hint = f". jaxgd.load(folder, step={others[-1]}) opens another of its saves" if others else ""
+            raise self.refusal(f"{error}{hint}") from error
+
+    def steps(self) -> dict[int, Path]:
+        """The saves whose descriptions can be read, by their runs' steps. Of several at one step, the latest."""
+        found = {}
+        for save in self.saves():
+            with contextlib.suppress(UnreadableError):
+                found[saves.read_about(save).get("step", _number(save))] = save
+        return found
+
+    def open(self, step: int | None) -> Save:
+        """The save at this step, or the latest. A run may save meanwhile, and delete the one that is being read."""
+        while True:
+            listed = self._listing()
+            try:
+                return self.read(self._save_at(step))
+            except ValueError, FileNotFoundError:
+                if self._listing() == listed:
+                    raise
+
+    def _listing(self) -> set[Path]:
+        return set(self.path.glob("step_*"))
+
+    def _save_at(self, step: int | None) -> Path:
+        if (latest := self.latest()) is None:
+            raise FileNotFoundError(f"{self.path} holds no saved result and no checkpoint")
+        if step is None:
+            return latest
+        if step not in (kept := self.steps()):
+            raise ValueError(
+                f"step must be one that {self.path} has kept, {sorted(kept)}; got {step}. "
+                "jaxgd.Checkpoint(folder, every=, keep=) says which are"
             )
-        except Exception as error:  # orbax and tensorstore raise many kinds
-            first_line = str(error).strip().partition("\n")[0]
-            raise self.refusal(f"is damaged: {first_line[:200]}") from error
+        return kept[step]
+
+    # Writing
+
+    def write(self, tree: dict[str, Tree], about: dict[str, Any], keep: int | None) -> None:
+        """Save `tree`, of the run at `about["step"]`. Then delete all but the latest `keep` saves."""
+        scratch = self.path / SCRATCH
+        self._clear(scratch)  # a run that was killed may have left it
+        try:
+            about = about | saves.write_arrays(scratch / "new", tree, self.shared)
+            if self.is_keeper:
+                saves.write_about(scratch / "new", about)
+                self._commit(scratch / "new", about["step"])
+                for old in [] if keep is None else list(filter(_is_ours_alone, self.saves()))[:-keep]:
+                    old.rename(scratch / old.name)
+        finally:
+            self._clear(scratch)
+        if self.shared:
+            from jax.experimental import multihost_utils
+
+            multihost_utils.sync_global_devices("jaxgd has saved")
+
+    def _commit(self, new: Path, step: int) -> None:
+        """Its number is its step, unless that would not make it the latest, or the name is taken."""
+        number = max([step, *(_number(save) + 1 for save in self.saves())])
+        while os.path.lexists(self.path / f"step_{number}"):
+            number += 1
+        for path in [*new.rglob("*"), new]:  # orbax syncs neither its own metadata nor any folder
+            _sync(path)
+        new.rename(self.path / f"step_{number}")
+        _sync(self.path)
+        _sync(self.path.parent)
+
+    def _clear(self, scratch: Path) -> None:
+        if self.is_keeper:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _spans_processes(x: Any) -> bool:
-    return isinstance(x, jax.Array) and not x.is_fully_addressable
+def _number(save: Path) -> int:
+    return int(save.name.removeprefix("step_"))
 
 
-def save_result(path: Any, fields: dict[str, Tree], steps: int) -> None:
+def _is_ours_alone(save: Path) -> bool:
+    """Whether jaxgd wrote this save, and nobody has put a file into it since."""
+    try:
+        saves.read_about(save)
+    except UnreadableError:
+        return False
+    return not save.is_symlink() and {path.name for path in save.iterdir()} <= OUR_ENTRIES
+
+
+def _sync(path: Path) -> None:
+    """Wait until a file, or the entries of a folder, are on the disk. Some systems cannot do that for a folder."""
+    is_folder = path.is_dir()
+    try:
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if not is_folder or error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise
+
+
+def save_result(path: Any, fields: dict[str, Tree], step: int) -> None:
     """Save a result's fields, in place of an earlier saved result but never of a run's checkpoint."""
-    folder = Folder(path, shared=any(map(_spans_processes, jax.tree.leaves(fields))))
+    folder = Folder(path, shared=any(map(saves.spans_processes, jax.tree.leaves(fields))))
     with folder.held():
         latest = folder.latest()
-        if latest is not None and "run" in folder.read_about(latest).get("tree", ["run"]):
+        if latest is not None and "run" in folder.about(latest).get("tree", ["run"]):
             raise folder.refusal("holds a run's checkpoint, which jaxgd.load opens and save does not replace")
-        folder.write(steps if latest is None else max(steps, latest + 1), {"result": fields})
+        folder.write({"result": fields}, {"step": step}, keep=1)

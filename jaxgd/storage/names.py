@@ -67,7 +67,7 @@ def encode(tree: Tree) -> tuple[Any, dict[str, Any]]:
     names: dict[int, str] = {}
 
     def outline(node: Any, path: str) -> Any:
-        if node is None or type(node) in (bool, int, float, str):
+        if node is None or type(node) in (bool, int, float, str, np.str_):
             return node
         if isinstance(node, jax.Array) and jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
             return {"key": outline(jax.random.key_data(node), path), "impl": str(jax.random.key_impl(node))}
@@ -96,6 +96,10 @@ def encode(tree: Tree) -> tuple[Any, dict[str, Any]]:
 def decode(outline: Any, arrays: dict[str, np.ndarray]) -> Tree:
     """The inverse of `encode`."""
 
+    def hashable(key: Tree) -> Tree:
+        """A NumPy scalar is stored as an array of no axes."""
+        return jax.tree.map(lambda x: x[()] if isinstance(x, np.ndarray) else x, key)
+
     def tree(node: Any) -> Tree:
         match node:
             case {"array": name}:
@@ -103,7 +107,7 @@ def decode(outline: Any, arrays: dict[str, np.ndarray]) -> Tree:
             case {"key": data, "impl": impl}:
                 return jax.random.wrap_key_data(tree(data), impl=impl)
             case {"dict": items}:
-                return {tree(key): tree(child) for key, child in items}
+                return {hashable(tree(key)): tree(child) for key, child in items}
             case {"list": children}:
                 return [tree(child) for child in children]
             case {"tuple": children}:

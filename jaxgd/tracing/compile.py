@@ -114,11 +114,9 @@ class Compiler(contextlib.ExitStack):
     def run(self, f: Callable[..., Tree], job: Packed, *arrays: Tree) -> Any:
         return self.compile(f, job, *arrays)(job, *arrays)
 
-    def captured_by(self, f: Callable[..., Tree], job: Packed, *arrays: Tree) -> list[Any]:
-        """The arrays that the user's code in `f` holds, those inside its own `jax.jit` too."""
-        entry = self._find(_description, f, job, arrays).entry
-        traces = [self.traces.of(call, job) for call in entry.computations]
-        return [array for trace in traces for array in (*trace.captured, *jaxprs.nested_constants(trace.jaxpr))]
+    def traces_in(self, f: Callable[..., Tree], job: Packed, *arrays: Tree) -> list[Trace]:
+        """Of the calls that `f` makes to the user's code, in order."""
+        return [self.traces.of(call, job) for call in self._find(_description, f, job, arrays).entry.computations]
 
     def _find(self, make: Callable[..., Any], f: Callable[..., Tree], job: Packed, arrays: tuple[Tree, ...]) -> Program:
         leaves, structure = jax.tree.flatten(arrays)

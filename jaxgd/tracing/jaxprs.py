@@ -1,10 +1,10 @@
-"""Facts about a traced computation: a key that identifies it, and the memory that it takes."""
+"""Facts about a traced computation: a key that identifies it, its numbers, and the memory that it takes."""
 
 import contextlib
 import hashlib
 import math
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -113,11 +113,38 @@ class _Reader:
         return type(value), value
 
 
-def nested_constants(jaxpr: Any) -> Iterator[Any]:
-    """The arrays that the jitted functions inside a computation have captured."""
-    for equation in equations(jaxpr):
+def numbers(jaxpr: Any, known: Sequence[Any], with_rules: bool = True) -> Iterator[Any]:
+    """The literals, the exponents and the captured arrays of a computation, at each place where it uses one.
+
+    `known` has the values of its first inputs, or None. A `jax.jit` is read as if its body stood in its place.
+    """
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], known, strict=False))
+
+    def value(atom: Any) -> Any:
+        x = atom.val if _internals.is_literal(atom) else values.get(atom)
+        if isinstance(x, jax.Ref):
+            return x[...]
+        return x if x is None or isinstance(x, jax.Array) else np.asarray(x, atom.aval.dtype)
+
+    for equation in jaxpr.eqns:
+        operands = [value(atom) for atom in equation.invars]
+        is_jit = equation.primitive.name == "jit"
+        yield from (x for x in operands if x is not None and not is_jit)
+        if equation.primitive.name == "integer_pow":
+            yield np.asarray(equation.params["y"])
         for inner in _internals.inner_jaxprs(equation):
-            yield from inner.consts
+            yield from numbers(inner, [*inner.consts, *(operands if is_jit else ())], with_rules)
+        if with_rules and _internals.has_rule(equation):
+            yield from _numbers_of_rule(equation)
+    yield from (x for atom in jaxpr.outvars if (x := value(atom)) is not None)
+
+
+def _numbers_of_rule(equation: Any) -> list[Any]:
+    """Those of a custom derivative, such as a limit at which it clips the gradient."""
+    with contextlib.suppress(Exception):  # a rule is the user's code, and may raise anything
+        rule = _internals.rule(equation)
+        return list(numbers(rule.jaxpr, rule.captured, with_rules=False))  # it may call its own function
+    return []
 
 
 def footprint(jaxpr: Any) -> int:

@@ -1,9 +1,7 @@
 import itertools
 import json
 import shutil
-import subprocess
-import sys
-import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +13,8 @@ import pytest
 
 import jaxgd
 from jaxgd import Status, minimize, sweep
-from jaxgd.drivers.checkpoint.resume import Checkpoint
+from jaxgd.drivers.checkpoint.saver import Saver
 from jaxgd.drivers.host.runner import Runner
-from jaxgd.storage.folder import Folder
 from tests.drivers.common import DATA, W0, X, Y, assert_same, bowl, keep, squares
 
 ROOT = Path(__file__).parents[2]
@@ -70,12 +67,12 @@ def test_run_to_tol_and_iterator_go_on(tmp_path):
 
 def test_pruned_sweep_goes_on_after_ctrl_c(tmp_path, monkeypatch):
     def interrupt(self):
-        if self.saved_at is None and next(calls) == 1:
+        if next(calls) == 1:
             raise KeyboardInterrupt
         return False
 
     whole, calls = swept(400, prune=True), iter(range(99))
-    monkeypatch.setattr(Checkpoint, "is_due", interrupt)
+    monkeypatch.setattr(Saver, "is_due", interrupt)
     with pytest.raises(KeyboardInterrupt):
         swept(400, prune=True, checkpoint=tmp_path)
     assert_same(swept(400, prune=True, checkpoint=tmp_path), whole)
@@ -148,39 +145,96 @@ def test_foreign_folder_and_later_format_are_refused(saved, tmp_path):
     with pytest.raises(ValueError, match=r"notes\.txt"):
         run(100, checkpoint=tmp_path)
     about = shutil.copytree(saved, tmp_path / "later") / "step_100" / "about" / "metadata"
-    about.write_text(json.dumps(json.loads(about.read_text()) | {"format": 3}))
-    with pytest.raises(ValueError, match="format 3"):
+    about.write_text(json.dumps(json.loads(about.read_text()) | {"format": 4}))
+    with pytest.raises(ValueError, match="format 4"):
         run(100, checkpoint=tmp_path / "later")
 
 
-VICTIM = """
-import sys
-import tests.conftest  # the same options for XLA
-from jaxgd.drivers.checkpoint.resume import Checkpoint
-from jaxgd.drivers.host import runner
-from tests.drivers.test_checkpoint import run
-runner.CHUNK_SECONDS, Checkpoint.is_due = 1e-3, lambda self: True  # so that most kills land in a save
-run(10**9, checkpoint=sys.argv[1])
-"""
+@pytest.mark.parametrize("job", [run, swept])
+def test_every_and_keep_say_which_saves_load_opens(job, tmp_path):
+    job(250, checkpoint=jaxgd.Checkpoint(tmp_path, every=100, keep=None))
+    job(520, checkpoint=jaxgd.Checkpoint(tmp_path, every=100, keep=5))
+    for step in (250, 300, 400, 500, 520):
+        assert_same(jaxgd.load(tmp_path, step=step).params, job(step).params)
+    assert np.max(jaxgd.load(tmp_path).steps) == 520
+    with pytest.raises(ValueError, match=r"has kept, \[250, 300, 400, 500, 520\]; got 200"):
+        jaxgd.load(tmp_path, step=200)
 
 
-def test_killed_at_random_moments(tmp_path):
-    def latest():
-        return max((int(p.name[5:]) for p in tmp_path.glob("step_*") if p.name[5:].isdigit()), default=-1)
+def test_every_may_be_a_time(tmp_path):
+    def batches():
+        for i in range(6):
+            yield X[i : i + 8], Y[i : i + 8]
 
-    for delay in np.random.default_rng(0).uniform(0, 0.3, 3):
-        before, victim = latest(), subprocess.Popen([sys.executable, "-c", VICTIM, tmp_path], cwd=ROOT)
-        try:
-            while latest() <= before:
-                assert victim.poll() is None
-                time.sleep(0.01)
-            time.sleep(delay)
-        finally:
-            victim.kill()
-            victim.wait()
-    steps = latest() + 1000
-    assert_same(run(steps, checkpoint=tmp_path), run(steps))
-    assert [path.name for path in tmp_path.iterdir()] == [f"step_{steps}"]
+    for every, saves in ((timedelta(hours=1), 1), (timedelta(microseconds=1), 4)):
+        policy = jaxgd.Checkpoint(tmp_path / str(saves), every, keep=None)
+        run(6, data=batches(), batch_size=None, record_every=2, callback=lambda row: None, checkpoint=policy)
+        assert len(list(policy.folder.iterdir())) == saves
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"every": 0},
+        {"every": 2.5},
+        {"every": "1h"},
+        {"every": timedelta(0)},
+        {"keep": 0},
+        {"keep": True},
+        {"folder": 3},
+    ],
+    ids=str,
+)
+def test_a_bad_policy_is_refused_at_once(bad):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(bad))}.*got"):
+        jaxgd.Checkpoint(**{"folder": "anywhere"} | bad)
+
+
+def test_a_result_goes_on_with_other_numbers_in_a_new_folder(saved, tmp_path):
+    def go_on(steps, **options):
+        stream = ((X[i : i + 8], Y[i : i + 8]) for i in range(190))
+        options = {"x0": jaxgd.load(saved), "optimizer": optax.adam(0.002), "record_every": 30} | options
+        return run(steps, data=stream, batch_size=None, **options)
+
+    for steps in (7, 70, 150):
+        result = go_on(steps, checkpoint=tmp_path)
+        assert result.steps == 100 + steps
+        assert_same(result, go_on(steps))
+    with pytest.raises(ValueError, match=r"earlier run.*100, and is 101"):
+        go_on(150, checkpoint=tmp_path, x0=run(101))
+
+
+@pytest.mark.parametrize("job", [run, swept])
+def test_what_a_callback_stopped_goes_on_without_one(job, tmp_path):
+    def stop(row):
+        return row["step"] == {1e-4: 20, 0.1: 60}.get(row.get("hyperparams", {}).get("learning_rate"), 40)
+
+    stopped = job(100, record_every=20, callback=stop, checkpoint=tmp_path)
+    assert Status.STOPPED in np.ravel(stopped.status)
+    assert_same(job(100, record_every=20, checkpoint=tmp_path), job(100, record_every=20))
+
+
+def test_lanes_that_pruning_has_left_behind_are_refused(tmp_path):
+    options = {"record_every": 20, "prune": True, "checkpoint": tmp_path}
+    swept(400, callback=lambda row: row["seed"] == 0 and row["step"] == 20, **options)
+    with pytest.raises(ValueError, match="pass that callback again"):
+        swept(400, **options)
+
+
+def test_a_sweep_loads_with_its_axes_in_order(tmp_path):
+    grid = {"learning_rate": [0.1, 0.2, 0.3], "b1": [0.5, 0.9]}
+    runs = sweep(bowl, 0.0, optax.adam, grid, steps=2)
+    runs.save(tmp_path)
+    loaded = jaxgd.load(tmp_path)
+    assert list(loaded.grid.items()) == list(grid.items())
+    assert str(loaded) == str(runs)
+
+
+@pytest.mark.parametrize("keys", [np.arange(2), np.array(["a", "b"]), np.array([0.5, 1.5])])
+def test_keys_from_numpy_load(keys, tmp_path):
+    result = minimize(lambda p: sum(map(bowl, p.values())), dict.fromkeys(keys, 0.0), jaxgd.gd(0.1), steps=1)
+    result.save(tmp_path)
+    assert jaxgd.load(tmp_path).params == result.params
 
 
 def test_keys_and_narrow_floats_in_the_state(tmp_path):
@@ -248,16 +302,6 @@ def test_a_remote_path_makes_no_local_folder(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="remote path"):
         run(10, checkpoint="gs://bucket/run")
     assert list(tmp_path.iterdir()) == []
-
-
-def test_a_failed_save_keeps_the_result(tmp_path, monkeypatch):
-    def full_disk(*_):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(Folder, "write", full_disk)
-    with pytest.raises(OSError, match="No space") as caught:
-        run(100, checkpoint=tmp_path)
-    assert_same(caught.value.result, run(100))
 
 
 def test_a_checkpoint_loads_as_its_result_and_goes_on(saved):

@@ -145,3 +145,8 @@ def test_it_goes_on_alike_once_report_on_has_been_added(name, tmp_path):
         kept = np.isin(stored.batch_steps, result.batch_steps[:-1]) & ~np.isnan(stored.batch_values)
         early = np.array(stored.batch_steps)[kept] < 192  # the last of them has since been averaged with new steps
         np.testing.assert_array_equal(result.batch_values[: early.sum()], stored.batch_values[kept][early])
+
+
+def test_a_sweep_of_format_2_gets_its_axes_back_in_order():
+    loaded = jaxgd.load(STORED.with_name("format_2") / "mid_sweep")
+    assert list(loaded.grid) == list(loaded.settings[0]) == ["learning_rate", "momentum", "l2"]

@@ -82,6 +82,8 @@ class History:
         columns = self._blank(table["step"].shape[-1])
         for name in columns.keys() & table.keys():
             columns[name] = jax.tree.structure(columns[name]).unflatten(jax.tree.leaves(table[name]))
+        if self.before is not None:  # the checkpoint has those rows too
+            columns["step"] = np.where(columns["step"] < self.before["step"][-1], -1, columns["step"])
         self.write(columns)
 
     def widen(self, every: int) -> None:
@@ -91,6 +93,10 @@ class History:
             self.every = every
             self.table = self._blank(0)
             self.write(old | {name: _merged(old[name], old["step"], every) for name in self.means})
+
+    def row_before(self, t: Any) -> Any:
+        """The step of the last row that is due up to step t, or at which an earlier run's rows end."""
+        return np.maximum(t - t % self.every, 0 if self.before is None else self.before["step"][-1])
 
     def has_row(self, lane: tuple[int, ...], t: int) -> bool:
         return slot(t, self.every) < len(self) and self.table["step"][*lane, slot(t, self.every)] == t

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from jaxgd.drivers.host.interrupts import ctrl_c_deferred
 from jaxgd.drivers.job import Job, Outline
 from jaxgd.drivers.loop import Span
 from jaxgd.drivers.options import Options
-from jaxgd.drivers.rows import ROWS, slot, spacing_at
+from jaxgd.drivers.rows import ROWS, Row, slot, spacing_at
 from jaxgd.drivers.schedule import first_spacing
 from jaxgd.drivers.stopping import RUNNING, Status
 from jaxgd.tracing.calls import Packed
@@ -31,6 +31,13 @@ MAX_GROWTH = 8  # of one chunk over the last, which may have missed a costly che
 GROUPS_IN_TIME = 2  # that share this time on one worker. Each call pays some milliseconds for new pages of memory.
 
 type Hook = Callable[[Runner], None]
+
+
+class Progress(NamedTuple):
+    """What a runner has run in this call."""
+
+    chunks: int
+    steps: int
 
 
 def drive(runner: Runner, hooks: Sequence[Hook], until: int | None = None) -> None:
@@ -68,7 +75,8 @@ class Runner:
         self.loops: dict[Packed, CompiledLoop] = {}
         self.position: dict[str, Any] = {}  # what a loop around `drive` must find again in a checkpoint
         self.is_watched = debugging.is_watching(compiler.debugging)
-        self.has_advanced = False  # since it was last saved or restored
+        self.first_step = t
+        self.progress = Progress(0, 0)
         self.is_intact = True  # False while the carries are in the middle of a change
         self.spacing = first_spacing(job, self.end, options.record_every)
         self.history = History(row, layout.shape, self.every(t), averaged)
@@ -115,6 +123,21 @@ class Runner:
                 self._loop_of(groups[-1], None)  # so that the two compile side by side
         return [group._replace(carry=carry) for group, carry in zip(groups, self.call_all(calls), strict=True)]
 
+    def go_to(self, t: int, table: Row, every: int, position: dict[str, Any]) -> None:
+        """Stand where a saved run stood, with its history. `restore` must then bring the lanes there."""
+        self.t = t
+        self.opens = False
+        self.position = dict(position)
+        self.history.load(table, every)
+        self.history.widen(self.every(min(t + 1, self.end)))
+
+    def restore(self, carries: list[Carry], told: Any) -> None:
+        """`told` has the step of each lane's last row that a callback has had. None is for all the rows so far."""
+        self.groups = self.layout.restored(carries, self.position)
+        for group in self.groups:
+            places = np.ix_(*group.places)
+            self.history.told[places] = group.carry.last.step if told is None else np.asarray(told)[places]
+
     def advance(self, until: int) -> bool:
         """Run one chunk toward step `until`; or none, if the iterator has ended."""
         feeder = self.options.feeder
@@ -138,9 +161,9 @@ class Runner:
             if not self.is_running:
                 stop = max(self.t, *(int(np.array(self.groups[i].carry.last.step).max()) for i in loops))
             timed.pace = _next_pace(timed.pace, (stop - self.t) * len(loops), time.perf_counter() - began)
+            self.progress = Progress(self.progress.chunks + 1, self.progress.steps + stop - self.t)
             self.t = stop
             self.opens = False
-            self.has_advanced = True
         return True
 
     def closed(self, groups: list[Group], ending: int, history: History | None = None) -> list[Group]:
@@ -159,6 +182,8 @@ class Runner:
             steps = min(steps, block, debugging.MOST_STEPS)
         every = max(self.every(t + 1), self.history.every)
         stop = min(until, t + steps, (slot(t, every) + room_for(self.history.row) - 1) * every)
+        if isinstance(save_every := self.options.checkpoint and self.options.checkpoint.every, int):
+            stop = min(stop, (t // save_every + 1) * save_every)
         if self.options.callback is not None:
             return min(stop, t if self.opens else (t // every + 1) * every)
         if self.options.record_every is None:  # beyond that many rows, their spacing doubles

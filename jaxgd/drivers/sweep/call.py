@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxgd._internals import under_trace
 from jaxgd._tree import Scalar, Tree
-from jaxgd.drivers.checkpoint import format1, identity, resume
+from jaxgd.drivers.checkpoint import resume
+from jaxgd.drivers.checkpoint.call import Call, Specimen
 from jaxgd.drivers.execute import execute
 from jaxgd.drivers.host.runner import Runner
 from jaxgd.drivers.options import Options
@@ -21,7 +22,6 @@ from jaxgd.drivers.sweep.fleet import Fleet
 from jaxgd.drivers.sweep.folds import Split, read_folds, splits
 from jaxgd.drivers.sweep.result import Sweep
 from jaxgd.drivers.sweep.settings import read_seeds, read_space, route
-from jaxgd.storage.digests import digest
 from jaxgd.tracing.compile import Compiler
 
 
@@ -100,22 +100,10 @@ def sweep(
             runner.groups = runner.started([(f.start.params, f.start.model_state) for f in families])
             loop = functools.partial(pruning.successive_halving, fleet, rungs)
 
-        folder = None
-        if options.checkpoint is not None:
-            settings = [list(setting.items()) for setting in space.settings]
-            own = {
-                "grid": settings,
-                "seed": seed_array,
-                "folds": fold_of_row,
-                "pruning (which depends on steps)": rungs,
-            }
-            facts = identity.facts(objective, options, fleet.job) | {name: digest(x) for name, x in own.items()}
-            folder = resume.Checkpoint(runner, [_specimen(family) for family in families], facts)
-            call = format1.Call(
-                objective, optimizer, families[0].lanes.job, seed_array, space.grid, fleet.variants, bool(prune)
-            )
-            compiler.enter_context(folder.resumed(call))
-        return execute(runner, loop, functools.partial(fleet.result, runner), folder)
+        specimens = [_specimen(family) for family in families]
+        call = Call(objective, optimizer, options, seed_array, specimens, space=space, families=fleet.variants)
+        call = call._replace(folds=fold_of_row, rungs=rungs, prunes=bool(prune))
+        return execute(runner, loop, functools.partial(fleet.result, runner), call)
 
 
 def _options(keywords: dict[str, Any], score: Any) -> Options:
@@ -126,9 +114,8 @@ def _options(keywords: dict[str, Any], score: Any) -> Options:
     return Options(score=score, **keywords)
 
 
-def _specimen(family: Family) -> identity.Specimen:
+def _specimen(family: Family) -> Specimen:
     """The first seed of a family's first and last settings."""
-    seeds = np.array([0])
-    settings = np.unique([0, len(family.variants) - 1])
-    start = jax.tree.map(lambda x: x[np.ix_(seeds, settings)], (family.start.params, family.start.model_state))
-    return identity.Specimen(family.lanes.select(seeds, settings), *start)
+    ends = slice(None, None, max(len(family.variants) - 1, 1))
+    start = jax.tree.map(lambda x: x[:1, ends], (family.start.params, family.start.model_state))
+    return Specimen(family.lanes.select(np.array([0]), np.arange(len(family.variants))[ends]), *start)

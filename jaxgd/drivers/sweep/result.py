@@ -67,7 +67,7 @@ class Sweep(Result):
 
     def stored(self) -> dict[str, Tree]:
         fields = {name: value for name, value in vars(self).items() if name not in ("params", "model_state", "state")}
-        return fields | jax.tree.map(_storable, {"grid": self.grid, "settings": self.settings}, is_leaf=_is_object)
+        return fields | {"grid": _with_names(self.grid), "settings": _with_names(self.settings)}
 
     def __getitem__(self, index: int | tuple[int, ...]) -> Result:
         """One lane, given an integer for each axis."""
@@ -224,8 +224,11 @@ class Sweep(Result):
         ax.set_xlabel(along, parse_math=False)
 
 
-def _is_object(value: Any) -> bool:
-    return type(value) not in (dict, list, tuple)
+def _with_names(node: Any) -> Any:
+    """`node` with each object in it `_storable`. Its dicts keep their order, which is that of the axes."""
+    if type(node) is dict:
+        return {name: _with_names(child) for name, child in node.items()}
+    return type(node)(map(_with_names, node)) if type(node) in (list, tuple) else _storable(node)
 
 
 def _storable(value: Any) -> Any:

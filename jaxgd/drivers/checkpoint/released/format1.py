@@ -9,7 +9,7 @@ axes (seed, setting), and its last scores. The columns of history follow, in the
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +18,9 @@ import numpy as np
 from jaxgd._tree import Tree
 from jaxgd.batches.sources import Minibatches
 from jaxgd.drivers.carry import Carry, Snapshot
+from jaxgd.drivers.checkpoint.call import Call
+from jaxgd.drivers.checkpoint.saved import AnotherRunError, Saved
 from jaxgd.drivers.host.runner import Runner
-from jaxgd.drivers.job import Job
 from jaxgd.drivers.method import plain
 from jaxgd.drivers.rows import Row
 from jaxgd.drivers.stopping import RUNNING
@@ -27,37 +28,11 @@ from jaxgd.optimizers.rule import rule_of
 from jaxgd.problems import Problem
 from jaxgd.solvers.base import Report
 from jaxgd.storage.digests import digest
-from jaxgd.storage.folder import Save
+from jaxgd.storage.saves import Save
 from jaxgd.tracing.functions import Signature, pick
 
 WATCH = ("value0", "grad_norm0", "feasible_value0", "best_value", "best_residual", "active_at")
 VALUE_TOLERANCE = 1e-3  # by which a stored value may differ from today's, as a share of the run's values
-
-
-class Saved(NamedTuple):
-    """A run as a checkpoint of any format holds it."""
-
-    step: int
-    every: int
-    carries: list[dict[str, Tree]]  # for each family, the fields of its `Carry`, with `stopping` as a dict
-    history: Row
-    position: dict[str, Any]  # of a sweep: which settings are active, and which rungs lie behind
-    needs_scores: bool  # whether the stored scores are not those of this run's `score`
-    told: Any = None  # the step of each lane's last row that a callback has had
-    batch_steps: tuple[int, ...] = ()
-    batch_values: Any = None
-
-
-class Call(NamedTuple):
-    """The arguments of `minimize` or `sweep` as the user gave them."""
-
-    objective: Any
-    optimizer: Any
-    job: Job  # of the first lane
-    seed: Any
-    grid: Any = None
-    families: list[np.ndarray] | None = None  # of a sweep: the settings in each of today's families
-    prunes: bool = False
 
 
 class Lanes(NamedTuple):
@@ -189,14 +164,14 @@ def _shipped(lanes: Lanes, is_rule: bool) -> list[np.ndarray]:
     return y
 
 
-def migrate(save: Save, call: Call, runner: Runner, refusal: Callable[[str], ValueError]) -> Saved:
-    """What the checkpoint holds in today's terms, or a refusal if it is another run's."""
+def migrate(save: Save, call: Call, runner: Runner) -> Saved:
+    """What the checkpoint holds in today's terms, unless it is another run's."""
 
-    def another(cause: str) -> ValueError:
-        return refusal(f"belongs to another run, which differs in its {cause}")
+    def another(cause: str) -> AnotherRunError:
+        return AnotherRunError({cause: []})
 
-    if is_sweep(save) != (call.families is not None):
-        raise refusal("belongs to another run: one is a sweep, and one is not")
+    if call.earlier is not None:
+        raise another("earlier run")
     stored = save.about["facts"]
     if differing := [name for name, digests in _facts(call, runner).items() if stored[name] not in digests]:
         raise another(", ".join(differing))
@@ -249,8 +224,8 @@ def _facts(call: Call, runner: Runner) -> dict[str, list[str]]:
         "record_every": [options.record_every],
     }
     if call.families is not None:
-        is_released = isinstance(call.grid, dict) and sum(map(len, call.families)) == _size(call.grid)
-        inputs["grid"] = [list(call.grid.items())] if is_released else []
+        is_released = isinstance(call.space.grid, dict) and sum(map(len, call.families)) == _size(call.space.grid)
+        inputs["grid"] = [list(call.space.grid.items())] if is_released else []
         inputs["pruning (which depends on steps)"] = [_rungs(sum(map(len, call.families)), runner.end) * call.prunes]
     elif is_problem:
         inputs["penalties"] = [[getattr(call.objective, name) for name in call.objective.keywords]]
@@ -292,7 +267,7 @@ def _groupings(grid: dict[str, list[Any]]) -> Iterator[tuple[list[str], list[np.
 def _regrouped(old: list[Lanes], history: Row, call: Call, stored: dict[str, str]) -> list[Lanes]:
     """The lanes in today's families; none if the optimizer is another. The history tells which lane is which."""
     assert call.families is not None
-    for mapped, grouping in _groupings(call.grid):
+    for mapped, grouping in _groupings(call.space.grid):
         fits = len(grouping) == len(old) and all(
             matches(lanes, place, history, setting)
             for lanes, ids in zip(old, grouping, strict=True)
@@ -314,8 +289,8 @@ def _regrouped(old: list[Lanes], history: Row, call: Call, stored: dict[str, str
 def _optimizer_of(call: Call, mapped: list[str], setting: int) -> Any:
     if not callable(call.optimizer):
         return _released(call.optimizer)
-    index = np.unravel_index(setting, [len(values) for values in call.grid.values()])
-    values = {name: values[i] for (name, values), i in zip(call.grid.items(), index, strict=True)}
+    index = np.unravel_index(setting, [len(values) for values in call.space.grid.values()])
+    values = {name: values[i] for (name, values), i in zip(call.space.grid.items(), index, strict=True)}
     values |= {name: jax.dtypes.canonicalize_dtype(float).type(values[name]) for name in mapped}
     signature = Signature(call.optimizer)
     return call.optimizer(**pick(values, signature.names or values))

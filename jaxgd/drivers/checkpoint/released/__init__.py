@@ -1,0 +1,1 @@
+"""The formats that earlier releases wrote. Nothing else reads them."""

@@ -1,0 +1,99 @@
+"""A run that diverges returns, and saves, its last finite state."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxgd
+from jaxgd import DivergedError, Status, minimize, sweep
+from jaxgd.drivers.host import runner
+from tests.drivers.common import W0, X, Y, assert_same, squares
+
+MANY = np.tile(X, (500, 1)), np.tile(Y, 500)  # so many rows that a run has no report between its ends
+SOURCES = {
+    "minibatches": {"data": MANY, "batch_size": 8},
+    "with a score": {"data": MANY, "batch_size": 8, "score": lambda w: squares(w, MANY)},
+    "all the rows": {"data": (X, Y)},
+    "samples": {"data": lambda key: (jax.random.permutation(key, X)[:8], jax.random.permutation(key, Y)[:8])},
+}
+
+
+def poisoned_at(bad_step, learning_rate=0.01):
+    return optax.adam(lambda t: jnp.where(t == bad_step, jnp.nan, learning_rate))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("bad_step", [50, 900, 9900])
+def test_it_ends_as_the_run_that_stopped_just_before(source, bad_step):
+    result = minimize(squares, W0, poisoned_at(bad_step), steps=10_000, throw=False, **SOURCES[source])
+    assert (result.status, result.value) == (Status.DIVERGED, np.inf)
+    assert max(bad_step * 2 / 3, bad_step - 1024) <= result.steps <= bad_step
+    healthy = minimize(squares, W0, poisoned_at(bad_step), steps=result.steps, **SOURCES[source])
+    assert_same((result.params, result.state), (healthy.params, healthy.state))
+
+
+def test_the_answer_does_not_depend_on_the_chunks(monkeypatch):
+    def call():
+        return minimize(squares, W0, poisoned_at(700), steps=2000, throw=False, **SOURCES["minibatches"])
+
+    whole = call()
+    monkeypatch.setattr(runner.Runner, "_next_stop", lambda self, until, _: min(self.t + 37, until))
+    assert_same(call(), whole)
+
+
+def test_the_good_saves_stay_and_a_run_goes_on_from_them(tmp_path):
+    def call(x0, optimizer, **options):
+        return minimize(squares, x0, optimizer, **SOURCES["minibatches"], **options)
+
+    policy = jaxgd.Checkpoint(tmp_path / "first", every=4000, keep=1)
+    for _ in range(2):
+        with pytest.raises(DivergedError, match="diverged at step 9901") as caught:
+            call(W0, poisoned_at(9900), steps=10_000, checkpoint=policy)
+    loaded = jaxgd.load(policy)
+    assert_same(loaded, caught.value.result)
+    assert jaxgd.load(policy, step=8000).status == Status.OUT_OF_STEPS
+
+    cured = poisoned_at(-1)
+    finished = call(loaded, cured, steps=10_000 - loaded.steps, checkpoint=tmp_path / "second")
+    assert finished.status == Status.FINISHED
+    assert_same(finished.params, call(W0, cured, steps=10_000).params)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("rate", [2.2, 3.0, 30.0])
+def test_a_run_that_blew_up_by_degrees_can_go_on_at_a_lower_rate(source, rate):
+    result = minimize(squares, W0, jaxgd.gd(rate), steps=5000, throw=False, **SOURCES[source])
+    assert result.status == Status.DIVERGED
+    assert minimize(squares, result, jaxgd.gd(0.05), steps=3000, **SOURCES[source]).value < 0.1
+
+
+def test_each_lane_has_its_own_last_finite_state(tmp_path):
+    grid = {"bad_step": [100.0, 700.0, 1e9]}
+    options = SOURCES["minibatches"] | {"steps": 1000}
+    sweep(squares, W0, poisoned_at, grid, **options | {"steps": 690}, checkpoint=tmp_path)
+    runs = sweep(squares, W0, poisoned_at, grid, **options, checkpoint=tmp_path)
+    assert_same(runs, sweep(squares, W0, poisoned_at, grid, **options))
+    for i, bad_step in enumerate(grid["bad_step"]):
+        alone = minimize(squares, W0, poisoned_at(bad_step), throw=False, **options)
+        lane = jaxgd.load(tmp_path)[i, 0]
+        assert (lane.status, lane.steps) == (alone.status, alone.steps)
+        np.testing.assert_allclose(lane.state.opt_state[0].nu, alone.state.opt_state[0].nu, rtol=1e-3)
+        assert minimize(squares, lane, poisoned_at(-1), **options).status == Status.FINISHED
+
+
+def test_a_bad_batch_from_an_iterator_is_named_and_the_callback_gets_only_real_rows():
+    rows = []
+    batches = ((X[:8], Y[:8] * (np.nan if i == 300 else 1)) for i in range(1000))
+    options = {"score": jnp.sum, "record_every": 200, "callback": rows.append}
+    with pytest.raises(DivergedError, match="at step 300") as caught:
+        minimize(squares, W0, optax.adam(0.01), data=batches, steps=1000, **options)
+    assert 200 < caught.value.result.steps <= 300
+    assert [row["step"] for row in rows] == [0, 200]
+
+
+def test_a_start_that_is_not_finite_leaves_the_folder_free(tmp_path):
+    with pytest.raises(DivergedError, match="not finite at x0"):
+        minimize(jnp.log, -1.0, jaxgd.gd(0.1), steps=3, checkpoint=tmp_path)
+    assert minimize(jnp.log, 9.0, jaxgd.gd(0.1), steps=3, checkpoint=tmp_path).steps == 3
