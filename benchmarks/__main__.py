@@ -9,20 +9,8 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 NAMES = [
-    *("machine", "tuning", "pruning", "first_calls", "convolutions", "networks", "other_networks"),
-    *(
-        "sweeps",
-        "steps",
-        "training",
-        "overhead",
-        "scaling",
-        "bare",
-        "robustness",
-        "linear",
-        "paths",
-        "svrg",
-        "accelerator",
-    ),
+    *("machine", "tuning", "pruning", "first_calls", "convolutions", "networks", "other_networks", "sweeps", "steps"),
+    *("training", "checkpoints", "overhead", "scaling", "bare", "robustness", "linear", "paths", "svrg", "accelerator"),
 ]
 
 ONE_DEVICE_FOR_MANY = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_FLAGS": ""}  # the tests run in several processes

@@ -71,7 +71,6 @@ class Description(NamedTuple):
     footprint: int  # an estimate of its working memory in bytes, on the high side
     work: int  # an estimate of its arithmetic operations
     has_convolutions: bool
-    precision: float  # the machine epsilon of the narrowest floats in it
 
 
 class Compiler(contextlib.ExitStack):
@@ -170,7 +169,7 @@ class _Traced(NamedTuple):
 
 
 def _description(_: Compiler, traced: _Traced, *arguments: Tree) -> tuple[Any, ...]:
-    facts = jaxprs.footprint, jaxprs.work, convolutions.has_convolutions, jaxprs.precision
+    facts = jaxprs.footprint, jaxprs.work, convolutions.has_convolutions
     return tuple(fact(traced.jaxpr) for fact in facts)
 
 

@@ -1,6 +1,7 @@
 """What tells one run from another, so that a checkpoint is never continued by the wrong one. A run is its numbers."""
 
 import difflib
+import functools
 import itertools
 import math
 import sys
@@ -24,26 +25,32 @@ type Entry = list[Any]  # a name, and the text of a number or the summary of an 
 
 
 class Identity:
-    """Of a call. `stored` is what JSON keeps of it."""
+    """Of a call."""
 
     def __init__(self, compiler: Compiler, call: Call, steps: int) -> None:
+        self.compiler = compiler
         self.call = call
+        self.counts = probes.counts_over(steps, call.specimens[0].params)
+        self.probes = self._probes_at(self.counts)
         self.numbers = {
             "arguments": numbers.in_arguments(call),
             "start": numbers.in_start(call),
             "traces": numbers.in_traces(compiler, call.specimens),
         }
-        self.arrays: dict[str, Any] = {}  # by their digests
-        self.summaries: dict[int, changes.Summary] = {}
-        counts = probes.counts_over(steps, call.specimens[0].params)
-        self.stored: dict[str, Any] = {
+        self.summaries: dict[int, changes.Summary] = {}  # of the arrays among those numbers, by their `id`
+        self.arrays: dict[str, Any] = {}  # the same arrays, by their digests
+        self.written = {
             kind: {part: [[name, self._written(x)] for name, x in found] for part, found in parts.items()}
             for kind, parts in self.numbers.items()
         }
-        self.stored |= {"versions": _versions(), "counts": counts, "probes": self._probes(counts)}
 
-    def _probes(self, counts: list[int]) -> probes.Figures:
-        return probes.figures(self.call.specimens, counts, probes.on_some_rows)
+    @functools.cached_property
+    def stored(self) -> dict[str, Any]:
+        """What JSON keeps of it."""
+        return self.written | {"versions": _versions(), "counts": self.counts, "probes": self.probes.figures()}
+
+    def _probes_at(self, counts: list[int]) -> probes.Probes:
+        return probes.Probes(self.compiler, self.call.specimens, counts, probes.on_some_rows)
 
     def _written(self, x: Any) -> Any:
         """The text of a number, or the summary of an array."""
@@ -72,7 +79,7 @@ class Identity:
                 found.setdefault(part, said)
         if said := self._changes_of_start(old["start"]["x0"]):
             found["x0"] = said
-        figures = now["probes"] if old["counts"] == now["counts"] else self._probes(old["counts"])
+        figures = now["probes"] if old["counts"] == now["counts"] else self._probes_at(old["counts"]).figures()
         return found | {part: [] for part in probes.differences(old["probes"], figures) if part not in found}
 
     def _changes(self, old: list[Entry], new: list[Entry]) -> list[str]:

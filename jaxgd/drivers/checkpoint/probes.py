@@ -3,6 +3,7 @@
 These figures see other operations on the same numbers, and they survive an upgrade of any library.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,7 @@ from jaxgd.solvers.base import Report
 from jaxgd.solvers.objective import Objective
 from jaxgd.solvers.optax import OptaxSolver
 from jaxgd.solvers.svrg import SvrgSolver
+from jaxgd.tracing import jaxprs
 from jaxgd.tracing.calls import Packed
 from jaxgd.tracing.compile import Compiler
 
@@ -34,7 +36,7 @@ DISTANCES = (0.0, 0.03, 1.0, 8.0)  # from x0, of the points at which the objecti
 GRADIENTS = ((0.0, True), (1e-8, True), (1.0, True), (100.0, False), (0.01, False))
 EARLY_COUNTS = 16  # the most steps of a run, on a logarithmic scale, at which its optimizer is tried,
 EVEN_COUNTS = 240  # and the most of those that are evenly spaced
-ROWS = 256  # of a table that a run draws its batches from, on which its objective is tried
+ROWS = 64  # of a table that a run draws its batches from, on which its objective is tried
 ULPS = 64  # by which a figure may differ on another machine or release
 MOST_ROUNDING = 0.02  # and the most that it may, where the objective computes in half precision
 
@@ -52,27 +54,39 @@ def counts_over(steps: int, params: Tree) -> list[int]:
     return np.concatenate([early, even]).astype(int).tolist()
 
 
-def figures(specimens: list[Specimen], counts: list[int], view: Callable[[Job, Tree], Objective]) -> Figures:
-    """For each piece of code, what it does in each specimen: a string, or a relative error and rows of figures.
+class Probes:
+    """They compile on other threads, while the run begins."""
 
-    `view(job, model_state)` is the objective with the rows on which it is tried.
-    """
-    found: Figures = {}
-    evaluate = Partial(view)
-    with jax.default_matmul_precision("highest"), Compiler(order=1) as compiler:
-        for lanes, params, model_state in specimens:
-            packed = Packed(lanes)
-            precision = compiler.describe(_evaluations, packed, evaluate, params, model_state).precision
-            evaluations = compiler.compile(_evaluations, packed, evaluate, params, model_state)
-            of_specimen = compiler.run(updates, packed, params, np.array(counts, np.int32))
-            of_specimen |= evaluations(packed, evaluate, params, model_state)
-            for name, values in of_specimen.items():
-                rows = np.asarray(values, float)
-                is_exact = name in ("x0", "optimizer")
-                error = ULPS * float(jnp.finfo(values.dtype).eps) if is_exact else min(ULPS * precision, MOST_ROUNDING)
-                found.setdefault(name, []).append([error, rows.reshape(-1, rows.shape[-1]).tolist()])
-            found.setdefault("method", []).append(_method_name(lanes.first))
-    return found
+    def __init__(
+        self, scope: contextlib.ExitStack, specimens: list[Specimen], counts: list[int], view: Callable[..., Objective]
+    ) -> None:
+        """`view(job, model_state)` is the objective with the rows that it is tried on. `scope` awaits the threads."""
+        self.methods = [_method_name(specimen.lanes.first) for specimen in specimens]
+        self.tries: list[tuple[Callable[[], dict[str, jax.Array]], float]] = []  # each with its code's precision
+        with jax.default_matmul_precision("highest"):
+            compiler = scope.enter_context(Compiler(order=1))
+            for lanes, params, model_state in specimens:
+                packed = Packed(lanes)
+                self._add(compiler, _evaluations, packed, Partial(view), params, model_state)
+                self._add(compiler, updates, packed, params, np.array(counts, np.int32))
+
+    def _add(self, compiler: Compiler, f: Callable[..., Tree], packed: Packed, *arguments: Tree) -> None:
+        program = compiler.compile(f, packed, *arguments)
+        traces = [compiler.traces.of(call, packed) for call in program.entry.computations]
+        precision = max((jaxprs.precision(trace.jaxpr) for trace in traces), default=0.0)
+        self.tries.append((functools.partial(program, packed, *arguments), precision))
+
+    def figures(self) -> Figures:
+        """For each piece of code, what it does in each specimen: a string, or a relative error and rows of figures."""
+        found: Figures = {"method": self.methods}
+        for run, precision in self.tries:
+            for name, values in run().items():
+                error = ULPS * float(jnp.finfo(values.dtype).eps)
+                if name not in ("x0", "optimizer"):
+                    error = max(error, min(ULPS * precision, MOST_ROUNDING))
+                rows = np.asarray(values, float).reshape(-1, values.shape[-1])
+                found.setdefault(name, []).append([error, rows.tolist()])
+        return found
 
 
 def on_some_rows(job: Job, model_state: Tree) -> Objective:

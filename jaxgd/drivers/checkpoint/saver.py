@@ -29,7 +29,7 @@ from jaxgd.storage.folder import Folder
 
 COST_SHARE = 1 / 100  # of a run's time, that default saves may take
 LEAST_SECONDS = 1.0  # between them
-BYTES_PER_SECOND = 5e8  # a fast disk's, for the cost of a save until one has been timed
+BYTES_PER_SECOND = 2e8  # as measured on a local disk, for the cost of a save until one has been timed
 
 type ResultOf = Callable[[list[Group], History], Result]
 
@@ -55,12 +55,13 @@ class Saver:
             self.identity = Identity(self.runner.compiler, self.call, self.runner.end)
             if latest is not None:
                 resume.go_on_from(self.folder, self.folder.read(latest), self.runner, self.identity)
-            self._set_clock(size_in_bytes([group.carry for group in self.runner.groups]) / BYTES_PER_SECOND)
+            self._set_clock(self._likely_cost())
             yield
 
     def __call__(self, runner: Runner) -> None:
         if runner.t == runner.end or not self.is_due():  # the run's last save is to come
             return
+        is_first = self.saved_status is None
         began = time.perf_counter()
         with ctrl_c_deferred():
             history = runner.history.copy()
@@ -68,13 +69,17 @@ class Saver:
             result = self.result_of(ended, history)
             if not _has_diverged(result):  # it may be far above its start for a while, and must not oust a good save
                 self.save(result, runner.groups)
-        self._set_clock(time.perf_counter() - began)
+        # The first save also pays for the probes and for importing orbax.
+        self._set_clock(self._likely_cost() if is_first else time.perf_counter() - began)
 
     def is_due(self) -> bool:
         if isinstance(every := self.policy.every, int):
             unsaved = self.runner.progress.steps - self.saved_after.steps  # a path's waves each count from 0
             return unsaved >= every or (unsaved > 0 and self.runner.t % every == 0)
         return devices.agreed(time.perf_counter() > self.due, self.runner.layout.is_sharded)
+
+    def _likely_cost(self) -> float:
+        return size_in_bytes([group.carry for group in self.runner.groups]) / BYTES_PER_SECOND
 
     def _set_clock(self, cost: float) -> None:
         every = self.policy.every

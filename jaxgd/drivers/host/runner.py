@@ -27,6 +27,8 @@ from jaxgd.tracing.calls import Packed
 from jaxgd.tracing.compile import Compiler
 
 CHUNK_SECONDS = 0.25
+LEAST_STEPS = 32  # of a chunk, since a call of a large model costs about as much as a step;
+LONGEST_SECONDS = 4.0  # unless they take longer than this
 MAX_GROWTH = 8  # of one chunk over the last, which may have missed a costly check
 GROUPS_IN_TIME = 2  # that share this time on one worker. Each call pays some milliseconds for new pages of memory.
 
@@ -160,7 +162,7 @@ class Runner:
             self.groups = self._run(loops, self.groups, self.history, stop, ending)
             if not self.is_running:
                 stop = max(self.t, *(int(np.array(self.groups[i].carry.last.step).max()) for i in loops))
-            timed.pace = _next_pace(timed.pace, (stop - self.t) * len(loops), time.perf_counter() - began)
+            timed.pace = _next_pace(timed.pace, (stop - self.t) * len(loops), time.perf_counter() - began, sharers)
             self.progress = Progress(self.progress.chunks + 1, self.progress.steps + stop - self.t)
             self.t = stop
             self.opens = False
@@ -226,8 +228,12 @@ class Runner:
         return groups
 
 
-def _next_pace(pace: float, steps: int, seconds: float) -> float:
-    """The steps that should fill `CHUNK_SECONDS`, after a chunk that took so many `steps` in so many `seconds`."""
-    fitting = steps * min(CHUNK_SECONDS / max(seconds, 1e-9), MAX_GROWTH)
+def _next_pace(pace: float, steps: int, seconds: float, sharers: int) -> float:
+    """The steps for the time of a chunk, after one that took so many `steps` in so many `seconds`."""
+
+    def fitting(time: float) -> float:
+        return steps * min(time / max(seconds, 1e-9), MAX_GROWTH)
+
+    wanted = max(fitting(CHUNK_SECONDS), min(fitting(LONGEST_SECONDS), LEAST_STEPS * sharers))
     was_too_long = seconds > CHUNK_SECONDS and steps > 0
-    return max(fitting, 1 if was_too_long else pace)
+    return max(wanted, 1 if was_too_long else pace)

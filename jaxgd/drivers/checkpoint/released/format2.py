@@ -44,7 +44,7 @@ def migrate(save: Save, call: Call, runner: Runner) -> Saved:
     facts = _facts(call)
     differing = [name for name, value in run["facts"].items() if facts[name] != value]
     if not any(name.startswith(("setting of", "grid", "report_on")) for name in differing):  # the rest can be compared
-        now = probes.figures(call.specimens, run["counts"], _on_all_rows)
+        now = probes.Probes(runner.compiler, call.specimens, run["counts"], _on_all_rows).figures()
         now[ARRAYS] = [_digest_of_arrays(runner, *specimen) for specimen in call.specimens]
         differing += probes.differences(run["behaviour"], now)
     if call.earlier is not None:
