@@ -4,7 +4,6 @@ The loop copies a lane's state after each finite check. On batches the checks ma
 lane after each block. These moments depend on the step count alone, so a diverged run has one answer.
 """
 
-import jax
 import jax.numpy as jnp
 
 from jaxgd._tree import Scalar, Tree, largest, where
@@ -22,9 +21,10 @@ def look(carry: Carry, is_time: Scalar, t: Scalar, params: Tree, last_loss: Scal
     return carry._replace(status=status, sound_at=jnp.where(is_time & is_sound, t, carry.sound_at))
 
 
-def is_due(carry: Carry) -> jax.Array:
+def is_due(carry: Carry) -> Scalar:
     """Whether a lane has been found sound since its state was copied."""
-    assert carry.fallback is not None
+    if carry.fallback is None:
+        return False
     return (carry.status == RUNNING) & (jnp.maximum(carry.last.step, carry.sound_at) > carry.fallback.step)
 
 

@@ -52,13 +52,11 @@ def advance(lanes: Any, carry: Carry, rows: Row, span: Span, fetched: Tree) -> t
 
     def turn(state: tuple[Any, ...]) -> tuple[Any, ...]:
         t, is_check_next, carry, rows = state
-        choice, count, ways = _next_block(lanes, span, t, fetched)
-        pauses = [(is_check_next, _check)]
-        if carry.fallback is not None:
-            pauses.insert(0, (jnp.any(fallback.is_due(carry)), _copy_state))
-        for is_due, pause in pauses:  # each goes before those that stand in `ways` already
-            ways = [functools.partial(pause, lanes, span, t), *ways]
-            choice, count = where(is_due, (0, 0), (choice + 1, count))
+        block_choice, block_count, blocks = _next_block(lanes, span, t, fetched)
+        is_copy_next = jnp.any(fallback.is_due(carry))
+        choice = jnp.where(is_check_next, 0, jnp.where(is_copy_next, 1, 2 + block_choice))
+        count = jnp.where(is_check_next | is_copy_next, 0, block_count)
+        ways = [functools.partial(_check, lanes, span, t), functools.partial(_copy_state, lanes, t), *blocks]
         carry, rows = jax.lax.switch(choice, ways, carry, rows)
         return t + count, (count > 0) & span.needs_check(t + count), carry, rows
 
@@ -73,11 +71,11 @@ def _check(lanes: Any, span: Span, t: jax.Array, carry: Carry, rows: Row) -> tup
     return carry, lanes.map(lambda _, rows, row: write_row(rows, row, index), rows, row)
 
 
-def _copy_state(lanes: Any, span: Span, t: jax.Array, carry: Carry, rows: Row) -> tuple[Carry, Row]:
+def _copy_state(lanes: Any, t: jax.Array, carry: Carry, rows: Row) -> tuple[Carry, Row]:
     def lane(_: Job, carry: Carry) -> Fallback:
         return _if_mapped_where(fallback.is_due(carry), Fallback(t, carry.state), carry.fallback)
 
-    return carry._replace(fallback=lanes.map(lane, carry)), rows
+    return carry._replace(fallback=carry.fallback and lanes.map(lane, carry)), rows
 
 
 def _next_block(lanes: Any, span: Span, t: jax.Array, fetched: Tree) -> tuple[Scalar, Scalar, list[Any]]:

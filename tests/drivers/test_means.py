@@ -91,7 +91,7 @@ def test_only_a_run_without_a_score_passes_over_its_rows(has_score, tmp_path):
     first = minimize(loss, W0, gd(RATE), prox=jaxgd.prox.box(-1, 1), checkpoint=tmp_path, **options)
     minimize(loss, first, gd(RATE), prox=jaxgd.prox.box(-1, 1), **options)
     sweep(loss, W0, gd, {"learning_rate": [0.01, 0.1, 0.2]}, prune=True, **options)
-    assert sizes == ({BATCH} if has_score else {BATCH, len(X)})
+    assert max(sizes) == (BATCH if has_score else len(X))
 
 
 def test_folds_count_as_a_score_and_report_on_data_means_their_training_rows():

@@ -94,7 +94,8 @@ def on_some_rows(job: Job, model_state: Tree) -> Objective:
     objective = job.objective_with(model_state)
     if not isinstance(job.source, Minibatches) or job.observers.has_batch_means:
         return objective
-    places = jnp.asarray(np.linspace(0, job.source.n - 1, min(job.source.n, ROWS)).astype(np.int32))
+    count = ROWS + -ROWS % job.source.sizes[0][1]  # whole batches, which an objective may count on
+    places = jnp.asarray(np.linspace(0, job.source.n - 1, min(job.source.n, count)).astype(np.int32))
     rows = jax.tree.map(lambda x: take_rows(x, places), job.source.rows)
     return objective.replace(reporting=objective.reporting._replace(data=rows))
 
