@@ -24,6 +24,13 @@ class Recent(NamedTuple):
     model_state: Tree
 
 
+class Look(NamedTuple):
+    """What the looks for a blow-up between a lane's checks have seen."""
+
+    size: Scalar  # of the largest parameter, at the last look
+    sound_at: Scalar  # the last step at which there was no sign of one
+
+
 class Fallback(NamedTuple):
     """A copy of the solver's state, to which a lane goes back if it diverges."""
 
@@ -43,7 +50,7 @@ class Carry(NamedTuple):
     log: Log | None
     recent: Recent | None
     fallback: Fallback | None
-    sound_at: Scalar  # the last step between checks at which the lane showed no sign of a blow-up
+    look: Look
 
     @property
     def shown(self) -> Snapshot:

@@ -11,7 +11,7 @@ from jaxgd._tree import Node, Scalar, Tree, largest, like, norm, real_dtype, sta
 from jaxgd.batches.arrays import check_like_data
 from jaxgd.batches.sources import Source, key_for
 from jaxgd.drivers import fallback, losses, stopping
-from jaxgd.drivers.carry import Carry, Fallback, Recent, Snapshot
+from jaxgd.drivers.carry import Carry, Fallback, Look, Recent, Snapshot
 from jaxgd.drivers.method import Method
 from jaxgd.drivers.observers import Observers
 from jaxgd.drivers.rows import Row, remainder, slot
@@ -144,7 +144,7 @@ class Job(Node):
             log=self._first_log(objective, x0),
             recent=None if self.observers.rungs is None else nothing_yet,
             fallback=Fallback(jnp.int32(0), state) if self.has_fallback else None,
-            sound_at=jnp.int32(0),
+            look=Look(jnp.zeros_like(unknown), jnp.int32(0)),
         )
         return like(carry, carry)
 
@@ -191,7 +191,7 @@ class Job(Node):
         params, model_state = self.solver(self.objective).point(carry.state)
         if self.source.random:  # its checks may be far apart
             last_loss = 0.0 if entries is None else entries["value"][block.offset + block.count - 1]
-            carry = fallback.look(carry, block.is_looked_at, block.t + block.count, params, last_loss)
+            carry = fallback.look(carry, block.is_looked_at, block.t + block.count, (params, model_state), last_loss)
         if (log := carry.log) is not None:
             log = log._replace(entries=entries, grad_norm=log.grad_norm if last_grad is None else norm(last_grad))
             log = losses.add_up(log, block.t - block.offset, block.t + block.count, block.is_complete, block.ends_row)

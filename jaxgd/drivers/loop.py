@@ -98,8 +98,9 @@ def _next_block(lanes: Any, span: Span, t: jax.Array, fetched: Tree) -> tuple[Sc
             return _if_mapped_where(carry.status == RUNNING, job.take_steps(carry, block, fetched, is_plain), carry)
 
         def take(carry: Carry, rows: Row) -> tuple[Carry, Row]:
+            moved = lanes.map(lane, carry._replace(last=None, stopping=None, best=None, fallback=None))
             untouched = {name: getattr(carry, name) for name in ("last", "stopping", "best", "fallback")}
-            return lanes.map(lane, carry._replace(**dict.fromkeys(untouched)))._replace(**untouched), rows
+            return moved._replace(**untouched), rows
 
         return take
 

@@ -103,7 +103,7 @@ def minimize(
     if earlier is not None:
         x0 = earlier.params
         model_state = earlier.model_state
-        if not single.has_state(earlier):
+        if earlier.state is None:  # as from a checkpoint of format 1
             earlier = None
     options = Options(
         args=args,

@@ -102,19 +102,15 @@ def continued(job: Job, state: Tree, params: Tree, first_row: Any, best: Snapsho
     return carry._replace(best=jax.tree.map(lambda x, old: x.astype(old.dtype), best, carry.best))
 
 
-def has_state(result: Result) -> bool:
-    """Whether a run can take over its state. One of format 1 has none, and one that diverged under a trace has NaN."""
-    if result.state is None:
-        return False
-    if is_tracer(result.status) or np.ndim(result.status) or result.status != Status.DIVERGED:
-        return True
-    return not any(jnp.isnan(x).any() for x in jax.tree.leaves(result.state))
-
-
 def continuation(compiler: Compiler, job: Packed, earlier: Result, start: Start, row: Row) -> tuple[Any, ...]:
     """The arguments of `continued` that take over from `earlier`, or a refusal."""
     if np.ndim(earlier.value):
         raise ValueError("x0 is a Result that cannot go on, as it holds many runs: take one of them, or its params")
+    has_diverged = not is_tracer(earlier.status) and earlier.status == Status.DIVERGED
+    if has_diverged and any(jnp.isnan(x).any() for x in jax.tree.leaves(earlier.state)):  # as from under a trace
+        raise ValueError(
+            "x0 is a Result that cannot go on, as it diverged with NaN in its state: start from its params"
+        )
     if jax.tree.structure(row) != jax.tree.structure(earlier.history):
         raise ValueError(f"record must keep the columns {list(earlier.history)} of the Result x0; got {list(row)}")
     for (path, now), old in zip(jax.tree.leaves_with_path(row), jax.tree.leaves(earlier.history), strict=True):

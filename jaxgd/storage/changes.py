@@ -1,4 +1,4 @@
-"""A few figures of an array, from which a later reader can tell how it has changed. They hold none of its entries.
+"""A few figures of an array, from which a later reader can tell how it has changed.
 
 Two sums of its words, a plain one and one weighted by place, locate a single changed entry and give back its old
 value, as the syndromes of an error-correcting code do.

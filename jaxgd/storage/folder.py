@@ -21,7 +21,8 @@ from jaxgd.storage import saves
 from jaxgd.storage.saves import Save, UnreadableError
 
 SCRATCH = ".jaxgd-scratch"  # holds a save that is not yet whole, or no longer
-OUR_ENTRIES = {"about", "arrays", "_CHECKPOINT_METADATA", "commit_success.txt"}  # of a save, in any format
+MARKS = "about/metadata", "arrays/_METADATA"  # a folder with either is a save, though it may be damaged
+OUR_NAMES = {"about", "metadata", "arrays", "_CHECKPOINT_METADATA", "commit_success.txt"}  # in a save and its `about`
 
 
 class Folder:
@@ -67,7 +68,7 @@ class Folder:
     def saves(self) -> list[Path]:
         """From the oldest to the latest."""
         named = [path for path in self.path.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name)]
-        return sorted((path for path in named if (path / "about").is_dir() and (path / "arrays").is_dir()), key=_number)
+        return sorted((path for path in named if any((path / mark).is_file() for mark in MARKS)), key=_number)
 
     def latest(self) -> Path | None:
         """None if the folder is empty. One that holds only other files is refused."""
@@ -131,7 +132,7 @@ class Folder:
     # Writing
 
     def write(self, tree: dict[str, Tree], about: dict[str, Any], keep: int | None) -> None:
-        """Save `tree`, of the run at `about["step"]`. Then delete all but the latest `keep` saves."""
+        """Save `tree`, of the run at `about["step"]`. Then delete the saves that it supersedes."""
         scratch = self.path / SCRATCH
         self._clear(scratch)  # a run that was killed may have left it
         try:
@@ -139,7 +140,7 @@ class Folder:
             if self.is_keeper:
                 saves.write_about(scratch / "new", about)
                 self._commit(scratch / "new", about["step"])
-                for old in [] if keep is None else list(filter(_is_ours_alone, self.saves()))[:-keep]:
+                for old in self._superseded(keep):
                     old.rename(scratch / old.name)
         finally:
             self._clear(scratch)
@@ -159,6 +160,14 @@ class Folder:
         _sync(self.path)
         _sync(self.path.parent)
 
+    def _superseded(self, keep: int | None) -> list[Path]:
+        """All our saves but the latest `keep`, and but the latest whose run had not diverged."""
+        if keep is None:
+            return []
+        ours = list(filter(_is_ours_alone, self.saves()))
+        last_good = next((save for save in reversed(ours) if not saves.read_about(save).get("diverged")), None)
+        return [save for save in ours[:-keep] if save != last_good]
+
     def _clear(self, scratch: Path) -> None:
         if self.is_keeper:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -174,7 +183,7 @@ def _is_ours_alone(save: Path) -> bool:
         saves.read_about(save)
     except UnreadableError:
         return False
-    return not save.is_symlink() and {path.name for path in save.iterdir()} <= OUR_ENTRIES
+    return not save.is_symlink() and {path.name for path in (*save.iterdir(), *save.glob("about/*"))} <= OUR_NAMES
 
 
 def _sync(path: Path) -> None:

@@ -19,7 +19,7 @@ from jaxgd.storage.digests import digest
 
 FORMAT = 3
 PACKED = "packed"  # the name of the bytes of all the small arrays, in the order of the layout
-SMALL_BYTES = 2**16  # orbax writes so many in a tenth of the time that it takes for an array of their own
+PACKED_BYTES = 2**16  # orbax writes so many in a tenth of the time that it takes for an array of their own
 
 
 class UnreadableError(Exception):
@@ -60,7 +60,7 @@ def write_arrays(path: Path, tree: dict[str, Tree], shared: bool) -> dict[str, A
 
     outline, arrays = names.encode(tree)
     arrays = {name: x if _is_spread(x) else np.asarray(x) for name, x in arrays.items()}
-    small = {name: x for name, x in arrays.items() if isinstance(x, np.ndarray) and x.nbytes <= SMALL_BYTES}
+    small = {name: x for name, x in arrays.items() if isinstance(x, np.ndarray) and x.nbytes <= PACKED_BYTES}
     packed = np.frombuffer(b"".join(x.tobytes() for x in small.values()) + b"\0", np.uint8)  # orbax takes no empty one
     items = {name: x for name, x in arrays.items() if name not in small} | {PACKED: packed}
 
@@ -118,12 +118,15 @@ def read(path: Path, shared: bool) -> Save:
 
 def _read_items(path: Path, wanted: list[str], shared: bool) -> dict[str, np.ndarray]:
     import orbax.checkpoint as ocp
+    from etils import epath
 
     as_numpy = dict.fromkeys(wanted, ocp.RestoreArgs(np.ndarray))
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_processes(shared))
+    args = ocp.args.PyTreeRestore(as_numpy, restore_args=as_numpy)
     try:
-        args = ocp.args.PyTreeRestore(as_numpy, restore_args=as_numpy)
-        items = handler.restore(ocp.path.step.epath.Path(path / "arrays"), args=args)
+        items = handler.restore(epath.Path(path / "arrays"), args=args)
+    except MemoryError, PermissionError:
+        raise
     except Exception as error:  # orbax and tensorstore raise many kinds
         first_line = str(error).strip().partition("\n")[0]
         raise UnreadableError(f"is damaged: {first_line[:200]}") from error

@@ -13,7 +13,7 @@ import jax
 
 from jaxgd._internals import is_tracer, outside_traces
 from jaxgd._tree import Node, Tree, static
-from jaxgd.tracing.calls import Call, Packed, Trace, Traces, kinds
+from jaxgd.tracing.calls import Packed, Trace, Traces, UserCall, kinds
 
 CACHE_SIZE = 256  # the kinds of call that are remembered
 VERSIONS = 32  # the programs for one kind of call, which differ in the user's functions
@@ -22,7 +22,7 @@ VERSIONS = 32  # the programs for one kind of call, which differ in the user's f
 class Entry:
     """Something `made` from a program's jaxpr, and what the user's code computed when it was traced."""
 
-    def __init__(self, calls: dict[Call, Trace], constants: list[Any], shapes: Tree, made: Any) -> None:
+    def __init__(self, calls: dict[UserCall, Trace], constants: list[Any], shapes: Tree, made: Any) -> None:
         self.computations = {call: (trace.fingerprint, trace.structure) for call, trace in calls.items()}
         self.shapes = shapes
         self.made = made
@@ -96,7 +96,7 @@ def _forget(cache: weakref.ref[Cache], entry: weakref.ref[Entry]) -> None:
         versions[:] = [other for other in versions if other is not entry()]
 
 
-def owners_of(calls: dict[Call, Trace], job: Packed, keeps_jaxpr: bool) -> list[Any]:
+def owners_of(calls: dict[UserCall, Trace], job: Packed, keeps_jaxpr: bool) -> list[Any]:
     """The user's functions that a program must not outlive, since it holds data or Python code of theirs."""
     owners = []
     for call, trace in calls.items():

@@ -63,7 +63,7 @@ def _place(sharding: Any, default_device: Any) -> Any:
     return None if sharding.device_set == {default_device or jax.local_devices()[0]} else sharding
 
 
-class Call(NamedTuple):
+class UserCall(NamedTuple):
     """One call that a program makes to the user's code, with nothing of the user's in it."""
 
     f: Callable[..., Tree]
@@ -76,7 +76,7 @@ class Call(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """What a `Call` computes now."""
+    """What a `UserCall` computes now."""
 
     jaxpr: Any
     captured: list[Any]
@@ -99,7 +99,7 @@ class Traces:
         self.traces.clear()
         self.copies.clear()
 
-    def of(self, call: Call, job: Packed) -> Trace:
+    def of(self, call: UserCall, job: Packed) -> Trace:
         """What this call computes now. Programs that make the same call share one trace."""
         leaves = [job.objects[leaf] if isinstance(leaf, int) else leaf for leaf in call.leaves]
         this_call = call.f, call.structure, tuple(leaves), call.mesh
@@ -134,14 +134,14 @@ class Traces:
         return self.copies[memory][1]
 
     @contextlib.contextmanager
-    def noting(self, job: Packed, noted: dict[Call, Trace]) -> Iterator[None]:
+    def noting(self, job: Packed, noted: dict[UserCall, Trace]) -> Iterator[None]:
         """While a program of `job` is traced, make its calls to the user's code from their traces, and note each."""
         in_the_program = _internals.this_trace()
 
         def make_call(f: Callable[..., Tree], args: Tree) -> Tree:
             leaves, structure = jax.tree.flatten(args)
             types = tuple(job.objects.index(leaf) if isinstance(leaf, Opaque) else jax.typeof(leaf) for leaf in leaves)
-            call = Call(f, structure, types, jax.sharding.get_abstract_mesh())
+            call = UserCall(f, structure, types, jax.sharding.get_abstract_mesh())
             trace = noted[call] = self.of(call, job)
             if trace.fingerprint is None:  # a derivative rule may close over values that exist only in a real call
                 with _calls_made_by(None):

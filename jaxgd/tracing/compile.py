@@ -19,7 +19,7 @@ from jaxgd import _internals
 from jaxgd._tree import Tree
 from jaxgd.tracing import convolutions, jaxprs, threads
 from jaxgd.tracing.cache import Entry, current_cache, owners_of
-from jaxgd.tracing.calls import Call, Packed, Trace, Traces, kinds, promotion
+from jaxgd.tracing.calls import Packed, Trace, Traces, UserCall, kinds, promotion
 from jaxgd.tracing.forward import by_forward_mode
 
 # LLVM's levels on a CPU. The first compiles about a fifth sooner. The second matters where the time goes into a product
@@ -136,7 +136,7 @@ class Compiler(contextlib.ExitStack):
     def _make(
         self, kind: Hashable, make: Callable[..., Any], f: Callable[..., Tree], job: Packed, arrays: tuple[Tree, ...]
     ) -> Program:
-        calls: dict[Call, Trace] = {}
+        calls: dict[UserCall, Trace] = {}
 
         def program(job_arrays: list[Any], *arrays: Tree) -> Tree:
             with self.traces.noting(job, calls):

@@ -55,7 +55,8 @@ def _has_small_patches(options: dict[str, Any], kernel: jax.Array) -> bool:
     """Whether it is a plain convolution over few channels, as a network's first one is. XLA's kernel is slow there."""
     spreads = *options["lhs_dilation"], *options["rhs_dilation"]
     is_plain = {*spreads, options["feature_group_count"], options["batch_group_count"]} == {1}
-    return is_plain and 0 < math.prod(kernel.shape[:-1]) <= SMALL_PATCH
+    most = min(SMALL_PATCH, 2 * kernel.shape[-1])  # so that the patches take about as much memory as the output
+    return is_plain and 0 < math.prod(kernel.shape[:-1]) <= most
 
 
 def _product_with_patches(options: dict[str, Any], image: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -70,7 +71,6 @@ def _product_with_patches(options: dict[str, Any], image: jax.Array, kernel: jax
 
     patches = jnp.concatenate([shifted(offset) for offset in np.ndindex(window)], -1)
     filters = kernel.reshape(patches.shape[-1], kernel.shape[-1])
-    product = jnp.dot(
-        patches.reshape(-1, len(filters)), filters, preferred_element_type=options["preferred_element_type"]
-    )
+    arithmetic = {name: options[name] for name in ("precision", "preferred_element_type")}
+    product = jnp.dot(patches.reshape(-1, len(filters)), filters, **arithmetic)
     return product.reshape(*patches.shape[:-1], kernel.shape[-1])

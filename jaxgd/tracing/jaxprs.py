@@ -15,6 +15,7 @@ from jaxgd import _internals
 from jaxgd._internals import equations
 
 SMALL_BYTES = 2**12  # a constant up to this size is part of the code, and not data
+COUNTS = {"integer_pow": "y", "scan": "length", "top_k": "k"}  # numbers that a trace holds in an operation's parameters
 
 
 class UnknownComputationError(Exception):
@@ -114,7 +115,7 @@ class _Reader:
 
 
 def numbers(jaxpr: Any, known: Sequence[Any], with_rules: bool = True) -> Iterator[Any]:
-    """The literals, the exponents and the captured arrays of a computation, at each place where it uses one.
+    """The literals, the `COUNTS` and the captured arrays of a computation, at each place where it uses one.
 
     `known` has the values of its first inputs, or None. A `jax.jit` is read as if its body stood in its place.
     """
@@ -130,8 +131,8 @@ def numbers(jaxpr: Any, known: Sequence[Any], with_rules: bool = True) -> Iterat
         operands = [value(atom) for atom in equation.invars]
         is_jit = equation.primitive.name == "jit"
         yield from (x for x in operands if x is not None and not is_jit)
-        if equation.primitive.name == "integer_pow":
-            yield np.asarray(equation.params["y"])
+        if (count := COUNTS.get(equation.primitive.name)) is not None:
+            yield np.asarray(equation.params[count])
         for inner in _internals.inner_jaxprs(equation):
             yield from numbers(inner, [*inner.consts, *(operands if is_jit else ())], with_rules)
         if with_rules and _internals.has_rule(equation):

@@ -34,6 +34,34 @@ def test_it_ends_as_the_run_that_stopped_just_before(source, bad_step):
     assert_same((result.params, result.state), (healthy.params, healthy.state))
 
 
+def test_a_parameter_in_large_units_is_no_blow_up():
+    x0 = {"w": W0, "modulus": 2e11}
+    options = SOURCES["minibatches"] | {"steps": 2000, "throw": False}
+    assert minimize(lambda p, batch: squares(p["w"], batch), x0, poisoned_at(900), **options).steps == 768
+
+
+def test_a_state_that_spoils_before_the_parameters_is_not_kept():
+    def objective(w, batch, *, model_state):
+        count = model_state["count"] + 1
+        return squares(w, batch), {"count": count, "mean": jnp.where(count > 500, jnp.nan, 0.0)}
+
+    options = SOURCES["minibatches"] | {"steps": 2000, "throw": False, "model_state": {"count": 0, "mean": 0.0}}
+    result = minimize(objective, W0, poisoned_at(900), **options)
+    assert (result.steps, result.model_state) == (384, {"count": 384, "mean": 0})
+
+
+def test_a_result_with_nan_in_its_state_is_refused():
+    traced = jax.jit(lambda: minimize(squares, W0, poisoned_at(50), steps=100, **SOURCES["all the rows"]))()
+    with pytest.raises(ValueError, match="NaN in its state: start from its params"):
+        minimize(squares, traced, poisoned_at(-1), steps=5, **SOURCES["all the rows"])
+
+
+def test_saves_that_are_far_above_the_start_spare_the_last_good_one(tmp_path):
+    spike = jaxgd.gd(lambda t: jnp.where(t == 25, 1e6, 0.001))
+    minimize(squares, W0, spike, data=(X, Y), steps=60, throw=False, checkpoint=jaxgd.Checkpoint(tmp_path, 10))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["step_20", "step_50", "step_60"]
+
+
 def test_the_answer_does_not_depend_on_the_chunks(monkeypatch):
     def call():
         return minimize(squares, W0, poisoned_at(700), steps=2000, throw=False, **SOURCES["minibatches"])
@@ -66,6 +94,7 @@ def test_the_good_saves_stay_and_a_run_goes_on_from_them(tmp_path):
 def test_a_run_that_blew_up_by_degrees_can_go_on_at_a_lower_rate(source, rate):
     result = minimize(squares, W0, jaxgd.gd(rate), steps=5000, throw=False, **SOURCES[source])
     assert result.status == Status.DIVERGED
+    assert result.steps > 0 or rate == 30  # which blows up within the first few steps
     assert minimize(squares, result, jaxgd.gd(0.05), steps=3000, **SOURCES[source]).value < 0.1
 
 

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -88,7 +89,15 @@ def test_an_older_save_goes_only_once_the_new_one_is_on_the_disk(tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    "theirs", ["step_10/notes.txt", "step_30/notes.txt", "step_900/a/b", "step_20/notes.txt", "step_7"]
+    "theirs",
+    [
+        "step_10/notes.txt",
+        "step_30/notes.txt",
+        "step_900/a/b",
+        "step_20/notes.txt",
+        "step_20/about/notes.txt",
+        "step_7",
+    ],
 )
 def test_the_users_own_files_stay(theirs, tmp_path):
     policy = jaxgd.Checkpoint(tmp_path, keep=1)
@@ -108,9 +117,10 @@ def test_a_folder_with_only_the_users_steps_is_refused(tmp_path):
             save(tmp_path)
 
 
-def test_a_damaged_save_names_the_one_before(tmp_path):
+@pytest.mark.parametrize("lost", ["about", "arrays"])
+def test_a_damaged_save_names_the_one_before(lost, tmp_path):
     run(20, checkpoint=jaxgd.Checkpoint(tmp_path, every=10))
-    (tmp_path / "step_20" / "about" / "metadata").write_text("{")
+    shutil.rmtree(tmp_path / "step_20" / lost)
     with pytest.raises(ValueError, match=r"damaged.*load\(folder, step=10\)"):
         jaxgd.load(tmp_path)
     assert_same(jaxgd.load(tmp_path, step=10).params, run(10).params)
@@ -136,9 +146,12 @@ def test_load_sees_only_whole_saves_while_another_writes(tmp_path):
     Folder(tmp_path).write({"x": np.zeros(20_000)}, {"step": 0}, keep=1)
     writer = threading.Thread(target=write)
     writer.start()
+    seen = set()
     while writer.is_alive():
         save = Folder(tmp_path).open(None)
         assert (save.tree()["x"] == save.about["step"]).all()
+        seen.add(save.about["step"])
+    assert len(seen) > 1
     assert Folder(tmp_path).open(None).about["step"] == 59
 
 
@@ -151,7 +164,7 @@ def test_a_file_system_may_have_no_locks(code, tmp_path, monkeypatch):
     assert_same(run(10, checkpoint=tmp_path), jaxgd.load(tmp_path))
 
 
-def test_a_checkpoint_makes_no_copy_of_the_data(tmp_path):
+def test_the_digests_make_no_copy_of_the_data(tmp_path):
     rows = jnp.ones((2**20, 8)), jnp.ones(2**20)
     options = {"data": rows, "batch_size": 8, "steps": 2}
     jaxgd.minimize(squares, np.zeros(8), optax.sgd(0.1), checkpoint=tmp_path / "warm", **options)

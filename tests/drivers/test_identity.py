@@ -136,6 +136,21 @@ def on_plateau(factor):
     return optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau(factor, patience=50))
 
 
+class Clipped(jaxgd.Problem):
+    x0 = W0
+
+    def smooth(self, params, batch=None):
+        return squares(params, DATA)
+
+    def value_and_grad(self, params, batch=None):
+        value, grad = super().value_and_grad(params, batch)
+        return value, jnp.minimum(grad, KNOBS["number"])
+
+
+def repeated(count):
+    return lambda w, batch: squares(w, batch) + 1e-12 * jax.lax.fori_loop(0, count, lambda _, x: x + 1, w[0])
+
+
 # Numbers that no probe near the start can see.
 UNSEEN = {
     "a tiny l2": (lambda n, **o: minimize(problems.logistic(X, Y > 0, l2=n), steps=3, **o), 1e-9, 3e-9),
@@ -143,6 +158,8 @@ UNSEEN = {
     "warm-up": (lambda n, **o: run(**warming_up(n), **o), 0.25, 0.75),
     "plateau": (lambda n, **o: run(optimizer=on_plateau(n), **o), 0.25, 0.75),
     "clipping": (lambda n, **o: run(optimizer=optax.chain(optax.clip(n), optax.sgd(0.1)), **o), 200, 500),
+    "a problem's gradient": (lambda n, **o: reading_global(n, lambda: minimize(Clipped(), steps=3, **o)), 200, 500),
+    "a loop's length": (lambda n, **o: run(repeated(n), **o), 3, 30),
     "a schedule's future": (lambda n, **o: run(optimizer=optax.sgd(lambda t: 0.1 * (t < n)), **o), 5000, 6000),
     "a score that decides": (
         lambda n, **o: run(score=lambda w: jnp.minimum(w[0], n), patience=9, record_every=2, **o),
@@ -162,6 +179,24 @@ def test_a_number_that_no_probe_sees_is_refused(name, tmp_path):
     np.testing.assert_allclose([abs(float(number)) for number in shown.groups()], [old, new], rtol=1e-5)
 
 
+def test_a_large_leaf_of_the_start_hides_no_small_one(tmp_path):
+    def call(small):
+        x0 = np.ones(10**6, np.float32), np.full(3, small, np.float32)
+        return minimize(lambda x: jnp.sum(x[0] ** 2), x0, jaxgd.gd(0.1), steps=1, checkpoint=tmp_path)
+
+    call(0.0)
+    with pytest.raises(ValueError, match="differs in its x0"):
+        call(0.5)
+
+
+def test_the_probes_give_the_objective_whole_batches(tmp_path):
+    def hardest_pairs(w, batch):
+        errors = ((batch[0] @ w - batch[1]) ** 2).reshape(-1, 100)
+        return jax.lax.top_k(errors, 80)[0].mean()
+
+    assert_same(run(hardest_pairs, batch_size=100, checkpoint=tmp_path), run(hardest_pairs, batch_size=100))
+
+
 def test_other_operations_on_the_same_numbers_are_refused(tmp_path):
     run(lambda w, batch: squares(w, batch) + 0.5 * jnp.sum(jnp.sin(w)), checkpoint=tmp_path)
     with pytest.raises(ValueError, match="differs in its objective"):
@@ -171,7 +206,8 @@ def test_other_operations_on_the_same_numbers_are_refused(tmp_path):
 @pytest.mark.parametrize("objective", [penalised(0.3), penalised(X[0]), reading_table(TABLE), clipped_gradient(0.3)])
 def test_a_jit_around_the_loss_changes_nothing(objective, tmp_path):
     for steps, wrap in enumerate([lambda f: f, jax.jit, lambda f: jax.jit(jax.jit(f))], 1):
-        assert run(wrap(objective), steps=steps, checkpoint=tmp_path).steps == steps
+        run(wrap(objective), steps=steps, checkpoint=jaxgd.Checkpoint(tmp_path, keep=None))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["step_1", "step_2", "step_3"]
 
 
 def test_after_an_upgrade_the_probes_the_fields_and_the_digests_decide(tmp_path, monkeypatch):

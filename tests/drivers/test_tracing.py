@@ -222,7 +222,7 @@ def test_an_accelerator_takes_a_rows_steps_in_one_loop_of_known_length_on_a_dona
 def test_convolutions_keep_their_numbers(options, channels):
     rng = np.random.default_rng(0)
     images = rng.normal(size=(3, channels, 7, 6)).astype(np.float32)
-    kernel = rng.normal(size=(2, channels // options.get("feature_group_count", 1), 3, 2)).astype(np.float32)
+    kernel = rng.normal(size=(12, channels // options.get("feature_group_count", 1), 3, 2)).astype(np.float32)
 
     def loss(params):
         arguments = {"window_strides": (1, 1), "padding": "SAME"} | options

@@ -32,7 +32,7 @@ class Identity:
         self.call = call
         self.counts = probes.counts_over(steps, call.specimens[0].params)
         self.probes = self._probes_at(self.counts)
-        self.numbers = {
+        self.numbers = {  # held, so that no two of its arrays can share an `id`
             "arguments": numbers.in_arguments(call),
             "start": numbers.in_start(call),
             "traces": numbers.in_traces(compiler, call.specimens),
@@ -67,22 +67,24 @@ class Identity:
     def differences(self, old: dict[str, Any]) -> dict[str, list[str]]:
         """The parts in which the run that stored `old` differs from this one, each with its changed numbers."""
         now = self.stored
-        found = {part: self._changes(entries, now["arguments"][part]) for part, entries in old["arguments"].items()}
+        found = {
+            part: self._changes(part, entries, now["arguments"][part]) for part, entries in old["arguments"].items()
+        }
         found = {part: said for part, said in found.items() if said}
-        if any(part.startswith(("setting of", "grid", "report_on")) for part in found):  # the rest cannot be compared
+        if found.keys() & {*numbers.SETTINGS, "grid", "report_on"}:  # then the rest cannot be compared
             return found
 
         is_upgraded = any(now["versions"].get(name, version) != version for name, version in old["versions"].items())
         for part, entries in old["traces"].items():
             lists = entries, now["traces"][part]
-            if said := self._changes(*(map(_data_among, lists) if is_upgraded else lists)):
+            if said := self._changes(part, *(map(_data_among, lists) if is_upgraded else lists)):
                 found.setdefault(part, said)
         if said := self._changes_of_start(old["start"]["x0"]):
             found["x0"] = said
         figures = now["probes"] if old["counts"] == now["counts"] else self._probes_at(old["counts"]).figures()
         return found | {part: [] for part in probes.differences(old["probes"], figures) if part not in found}
 
-    def _changes(self, old: list[Entry], new: list[Entry]) -> list[str]:
+    def _changes(self, part: str, old: list[Entry], new: list[Entry]) -> list[str]:
         keys = [[(name, _key(written)) for name, written in entries] for entries in (old, new)]
         if keys[0] == keys[1]:
             return []
@@ -92,15 +94,20 @@ class Identity:
             edits = difflib.SequenceMatcher(a=keys[0], b=keys[1]).get_opcodes()
             runs = (itertools.zip_longest(old[a:b], new[c:d]) for tag, a, b, c, d in edits if tag != "equal")
             pairs = itertools.chain.from_iterable(runs)
-        return list(dict.fromkeys(itertools.starmap(self._in_words, itertools.islice(pairs, 100))))[:MOST_SHOWN]
+        said = (self._in_words(part, *pair) for pair in itertools.islice(pairs, 100))
+        return list(dict.fromkeys(said))[:MOST_SHOWN]
 
-    def _in_words(self, old: Entry | None, new: Entry | None) -> str:
+    def _in_words(self, part: str, old: Entry | None, new: Entry | None) -> str:
+        def name(entry: Entry) -> str:
+            words = {"": "it", "literal": "a number", "captured": f"one of the arrays that the {part} reads"}
+            return words.get(entry[0], str(entry[0]))
+
         if old is None or new is None or old[0] != new[0]:
-            before, now = ("nothing" if x is None else f"{x[0] or 'it'} = {_shown(x[1])}" for x in (old, new))
+            before, now = ("nothing" if x is None else f"{name(x)} = {_shown(x[1])}" for x in (old, new))
             return f"it had {before}, and has {now}"
         if isinstance(old[1], dict) and isinstance(new[1], dict):
-            return f"{new[0]} {changes.describe(old[1], new[1], self.arrays[new[1]['digest']])}"
-        return f"{new[0] or 'it'} was {_shown(old[1])}, and is {_shown(new[1])}"
+            return f"{name(new)} {changes.describe(old[1], new[1], self.arrays[new[1]['digest']])}"
+        return f"{name(new)} was {_shown(old[1])}, and is {_shown(new[1])}"
 
     def _changes_of_start(self, old: list[Entry]) -> list[str]:
         """A start that another machine computes may round otherwise. So the probes judge it, but for a single entry."""

@@ -1,6 +1,6 @@
 """Every number of a call, found where it stands: in the arguments, in the fields of nodes, and in the traces.
 
-Each function here gives the parts of a call by name, and each part is a list of (name, value).
+Each function here gives the parts of a call by name, and each part is a list of (name, value). Saves hold these names.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 
 from jaxgd import _internals
 from jaxgd._tree import Node, Tree
-from jaxgd._user_code import Opaque, is_array
+from jaxgd._user_code import Opaque, is_array, is_ours
 from jaxgd.drivers.checkpoint import probes
 from jaxgd.drivers.checkpoint.call import Call, Specimen
 from jaxgd.drivers.job import Job
@@ -39,20 +39,21 @@ def in_arguments(call: Call) -> Parts:
     options = call.options
     inputs = {
         "data": call.data,
-        "report_on": "means over the batches" if call.job.observers.has_batch_means else options.report_on,
+        "report_on": "batch_means" if call.job.observers.has_batch_means else options.report_on,
         "args": options.args,
         "batch_size": options.batch_size,
         "sampling": options.batch_size and options.sampling,
-        "tol": options.tol if options.to_minimum else "left out, for a fixed number of steps",
+        "tol": options.tol,
+        "to_minimum": options.to_minimum,
         "record_every": options.record_every,
         "patience": options.patience,
         "seed": call.seed,
-        "earlier run": call.earlier and {"steps": call.earlier.steps, "state": jax.tree.leaves(call.earlier.state)},
+        "earlier": call.earlier and {"steps": call.earlier.steps, "state": jax.tree.leaves(call.earlier.state)},
         "folds": call.folds,
-        "pruning (which depends on steps)": call.rungs,
+        "rungs": call.rungs,
         "problem": call.objective if isinstance(call.objective, Problem) else None,
     }
-    parts: Parts = {f"setting of jax_{name}": [("", str(_internals.setting(name)))] for name in SETTINGS}
+    parts: Parts = {name: [("", str(_internals.setting(name)))] for name in SETTINGS}
     parts |= {name: list(_leaves(name, value)) for name, value in inputs.items()}
     parts["grid"] = [] if call.space is None else list(_settings(call.space))
     methods = [specimen.lanes.first.method for specimen in call.specimens]
@@ -70,7 +71,7 @@ def in_start(call: Call) -> Parts:
 
 def _settings(space: Space) -> Iterator[tuple[str, Any]]:
     """For each name in its order, its values in all the settings."""
-    yield "its shape", str(space.shape)
+    yield "shape", str(space.shape)
     for name in space.settings[0]:
         values = [setting[name] for setting in space.settings]
         if is_numbers(values):
@@ -100,13 +101,19 @@ def _leaves(name: str, node: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _fields(node: Node) -> dict[str, Any]:
-    """A linear model also holds figures that it derived from its data, whose rounding may differ on another machine."""
+    """A field that is None, or a flag at its default, is left out, so that a later release may add one."""
     fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    if not isinstance(node, LinearModel):
-        return fields
-    derived = {field.name for field in dataclasses.fields(Classifier)}
-    given = {"l1": node.l1 if node.l1 is not None else 0.0, "l2": node.l2, "intercept": node.intercept}
-    return given | {"loss": node.risk.loss} | {name: x for name, x in fields.items() if name not in derived}
+    defaults = {field.name: field.default for field in dataclasses.fields(node)}
+    if isinstance(node, LinearModel):
+        # Its own fields hold the data, and figures derived from it that another machine may round otherwise.
+        own = {field.name for field in dataclasses.fields(Classifier)}
+        given = {"l1": 0.0 if node.l1 is None else node.l1, "l2": node.l2, "intercept": node.intercept}
+        fields = given | {"loss": node.risk.loss} | {name: x for name, x in fields.items() if name not in own}
+
+    def is_default(name: str, value: Any) -> bool:
+        return value is None or (is_ours(type(node)) and type(value) is bool and value is defaults.get(name))
+
+    return {name: value for name, value in fields.items() if not is_default(name, value)}
 
 
 def in_traces(compiler: Compiler, specimens: list[Specimen]) -> Parts:
@@ -122,8 +129,7 @@ def in_traces(compiler: Compiler, specimens: list[Specimen]) -> Parts:
         traces["optimizer"] = compiler.traces_in(probes.updates, Packed(lanes), params, np.zeros(1, np.int32))
         for name, of_part in traces.items():
             found = (x for trace in of_part for x in jaxprs.numbers(trace.jaxpr, trace.captured))
-            array = f"one of the arrays that the {name} reads"
-            parts.setdefault(name, []).extend((array if x.ndim else "a number", x) for x in found)
+            parts.setdefault(name, []).extend(("captured" if x.ndim else "literal", x) for x in found)
     return parts
 
 
@@ -132,7 +138,8 @@ def _in_each_lane(lanes: Any, use: Callable[..., Tree], params: Tree, model_stat
 
 
 def _use_objective(job: Job, params: Tree, model_state: Tree) -> Tree:
-    return probes.on_some_rows(job, model_state).whole(params)
+    objective = probes.on_some_rows(job, model_state)
+    return objective.value_and_grad(params), objective.problem and objective.evaluate(params)
 
 
 def _use_prox(job: Job, params: Tree, _: Tree) -> Tree:

@@ -36,7 +36,7 @@ DISTANCES = (0.0, 0.03, 1.0, 8.0)  # from x0, of the points at which the objecti
 GRADIENTS = ((0.0, True), (1e-8, True), (1.0, True), (100.0, False), (0.01, False))
 EARLY_COUNTS = 16  # the most steps of a run, on a logarithmic scale, at which its optimizer is tried,
 EVEN_COUNTS = 240  # and the most of those that are evenly spaced
-ROWS = 64  # of a table that a run draws its batches from, on which its objective is tried
+SAMPLE_ROWS = 64  # of a table that a run draws its batches from, on which its objective is tried
 ULPS = 64  # by which a figure may differ on another machine or release
 MOST_ROUNDING = 0.02  # and the most that it may, where the objective computes in half precision
 
@@ -94,7 +94,7 @@ def on_some_rows(job: Job, model_state: Tree) -> Objective:
     objective = job.objective_with(model_state)
     if not isinstance(job.source, Minibatches) or job.observers.has_batch_means:
         return objective
-    count = ROWS + -ROWS % job.source.sizes[0][1]  # whole batches, which an objective may count on
+    count = SAMPLE_ROWS + -SAMPLE_ROWS % job.source.sizes[0][1]  # whole batches, which an objective may count on
     places = jnp.asarray(np.linspace(0, job.source.n - 1, min(job.source.n, count)).astype(np.int32))
     rows = jax.tree.map(lambda x: take_rows(x, places), job.source.rows)
     return objective.replace(reporting=objective.reporting._replace(data=rows))
@@ -110,6 +110,8 @@ def differences(stored: Figures, now: Figures) -> list[str]:
         after = np.array(new[1])
         if before.shape != after.shape:
             return False
+        if name == "x0":  # each leaf's two figures by themselves, so that a large leaf cannot hide a small one
+            before, after = (x[:, :-1].reshape(-1, 2) for x in (before, after))
         size = np.max(np.abs(before), -1, keepdims=True, initial=0, where=np.isfinite(before))
         if name == "objective's gradient":  # near a minimum it is small, and its rounding is not
             size = np.maximum(size, size.max() / 100)

@@ -13,7 +13,7 @@ from jaxgd.drivers.checkpoint import stopped
 from jaxgd.drivers.checkpoint.call import Call
 from jaxgd.drivers.checkpoint.identity import Identity
 from jaxgd.drivers.checkpoint.released import format1, format2
-from jaxgd.drivers.checkpoint.saved import AnotherRunError, Saved, from_tree
+from jaxgd.drivers.checkpoint.saved_run import AnotherRunError, SavedRun, from_tree
 from jaxgd.drivers.host import devices
 from jaxgd.drivers.host import runner as runners
 from jaxgd.drivers.host.runner import Runner
@@ -70,7 +70,7 @@ def go_on_from(folder: Folder, save: Save, runner: Runner, identity: Identity) -
         stopped.take_up(runner, folder.refusal)
 
 
-def _recognised(save: Save, runner: Runner, identity: Identity) -> Saved:
+def _recognised(save: Save, runner: Runner, identity: Identity) -> SavedRun:
     if save.format == 1:
         return format1.migrate(save, identity.call, runner)
     if save.format == 2:
@@ -78,7 +78,7 @@ def _recognised(save: Save, runner: Runner, identity: Identity) -> Saved:
     return from_tree(save.tree(), identity.differences(save.about["identity"]), runner)
 
 
-def _filled(runner: Runner, saved: Saved, templates: list[Carry]) -> list[Carry]:
+def _filled(runner: Runner, saved: SavedRun, templates: list[Carry]) -> list[Carry]:
     """The stored carries in this release's form. A field that they lack keeps its first value."""
     carries = []
     stale = []
@@ -99,7 +99,7 @@ def _placed_like(x: Any, template: Any) -> Any:
     return devices.beside(x, template) if isinstance(template, jax.Array) else x
 
 
-def _with_logs(runner: Runner, saved: Saved, carries: list[Carry]) -> list[Carry]:
+def _with_logs(runner: Runner, saved: SavedRun, carries: list[Carry]) -> list[Carry]:
     """The carries with their means so far."""
     parts = runner.layout.by_family((runner.history.rows_at(runner.t), saved.batch_values))
 

@@ -30,6 +30,7 @@ from jaxgd.storage.folder import Folder
 COST_SHARE = 1 / 100  # of a run's time, that default saves may take
 LEAST_SECONDS = 1.0  # between them
 BYTES_PER_SECOND = 2e8  # as measured on a local disk, for the cost of a save until one has been timed
+CHUNKS_BEFORE_PROBES = 8  # they have compiled by then, and one that fails must not wait for a late first save
 
 type ResultOf = Callable[[list[Group], History], Result]
 
@@ -59,6 +60,10 @@ class Saver:
             yield
 
     def __call__(self, runner: Runner) -> None:
+        if runner.progress.chunks == 1:  # so that compiling does not count
+            self._set_clock(self._likely_cost())
+        if runner.progress.chunks == CHUNKS_BEFORE_PROBES:
+            _ = self.identity.stored
         if runner.t == runner.end or not self.is_due():  # the run's last save is to come
             return
         is_first = self.saved_status is None
@@ -66,11 +71,8 @@ class Saver:
         with ctrl_c_deferred():
             history = runner.history.copy()
             ended = runner.closed([group.copied() for group in runner.groups], Status.OUT_OF_STEPS, history)
-            result = self.result_of(ended, history)
-            if not _has_diverged(result):  # it may be far above its start for a while, and must not oust a good save
-                self.save(result, runner.groups)
-        # The first save also pays for the probes and for importing orbax.
-        self._set_clock(self._likely_cost() if is_first else time.perf_counter() - began)
+            self.save(self.result_of(ended, history), runner.groups)
+        self._set_clock(self._likely_cost() if is_first else time.perf_counter() - began)  # the first imports orbax
 
     def is_due(self) -> bool:
         if isinstance(every := self.policy.every, int):
@@ -104,11 +106,11 @@ class Saver:
         }
         about = {
             "step": int(np.max(result.steps)),
+            "diverged": _has_diverged(result),
             "reports": resume.reports(self.call),
             "identity": self.identity.stored,
         }
-        keep = None if _has_diverged(result) else self.policy.keep
-        self.folder.write({"result": result.stored(), "run": run}, about, keep)
+        self.folder.write({"result": result.stored(), "run": run}, about, self.policy.keep)
         self.saved_after = runner.progress
         self.saved_status = result.status
 
@@ -121,7 +123,7 @@ def _has_diverged(result: Result) -> bool:
 def _stored(carry: Carry) -> Carry:
     """The stopping state goes by the names of its fields. A fallback that is about to be replaced is left out."""
     if carry.fallback is not None:
-        sound_at = np.maximum(np.asarray(carry.last.step), np.asarray(carry.sound_at))
+        sound_at = np.maximum(np.asarray(carry.last.step), np.asarray(carry.look.sound_at))
         is_needed = (np.asarray(carry.status) == RUNNING) & (sound_at <= np.asarray(carry.fallback.step))
         carry = carry._replace(fallback=carry.fallback if is_needed.any() else None)
     return carry._replace(stopping=stopping.on_host(carry.stopping)._asdict())

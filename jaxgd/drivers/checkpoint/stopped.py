@@ -16,6 +16,8 @@ NEVER = -1
 
 def take_up(runner: Runner, refusal: Callable[[str], ValueError]) -> None:
     """Have those lanes catch up with the rest. Each joins in at the step where it was stopped."""
+    if not any(_was_stopped_by_callback(group.carry, runner).any() for group in runner.groups):
+        return
     t = runner.t
     joins_at = np.full(runner.layout.shape, NEVER)
     for i, group in enumerate(runner.groups):

@@ -18,7 +18,7 @@ from jaxgd.drivers.sweep.families import Family
 HOST_BYTES = 4 * 2**30  # for all the groups that run at once on a CPU, or on a device that does not tell its memory
 CACHE_BYTES = 2**23
 CPU_LANES = (32, 1024)  # fewer waste the matrix products; more leave the cache
-SMALL_BYTES = 2**16  # of a lane's state: measured on networks, mapping gains at half of this and loses at twice
+MAPPED_BYTES = 2**16  # of a lane's state: measured on networks, mapping gains at half of this and loses at twice
 LEAST_SHARE = 8  # lanes, below which another thread costs more than it gains
 CARRY_COPIES = 3  # a lane's carry, the next one, and the one that is held for a lane that has ended
 # A group whose carries take less than this is bound by the cost of its calls, so a narrower one would run no sooner.
@@ -85,7 +85,7 @@ def _gains_from_mapping(family: Family) -> bool:
     shared_bytes = size_in_bytes((job.source.data, job.objective.f))
     if job.objective.batch_size and job.objective.rows:
         shared_bytes = shared_bytes * job.objective.batch_size // job.objective.rows
-    return size_in_bytes(family.lane.shapes[0].state) <= max(SMALL_BYTES, shared_bytes)
+    return size_in_bytes(family.lane.shapes[0].state) <= max(MAPPED_BYTES, shared_bytes)
 
 
 def _even_part(total: int, most: int) -> int:

@@ -19,7 +19,7 @@ from jaxgd._tree import Tree
 from jaxgd.batches.sources import Minibatches
 from jaxgd.drivers.carry import Carry, Snapshot
 from jaxgd.drivers.checkpoint.call import Call
-from jaxgd.drivers.checkpoint.saved import AnotherRunError, Saved
+from jaxgd.drivers.checkpoint.saved_run import AnotherRunError, SavedRun
 from jaxgd.drivers.host.runner import Runner
 from jaxgd.drivers.method import plain
 from jaxgd.drivers.rows import Row
@@ -164,7 +164,7 @@ def _shipped(lanes: Lanes, is_rule: bool) -> list[np.ndarray]:
     return y
 
 
-def migrate(save: Save, call: Call, runner: Runner) -> Saved:
+def migrate(save: Save, call: Call, runner: Runner) -> SavedRun:
     """What the checkpoint holds in today's terms, unless it is another run's."""
 
     def another(cause: str) -> AnotherRunError:
@@ -199,7 +199,7 @@ def migrate(save: Save, call: Call, runner: Runner) -> Saved:
         raise another("shapes of the parameters or of the optimizer's state")
     if cause := _other_objective(runner, families, carries, templates):
         raise another(cause)
-    return Saved(save.about["step"], save.about["every"], carries, history, position, needs_scores=True)
+    return SavedRun(save.about["step"], save.about["every"], carries, history, position, needs_scores=True)
 
 
 def _released(optimizer: Any) -> Any:

@@ -13,7 +13,7 @@ from jaxgd import _internals
 from jaxgd._tree import Tree
 from jaxgd.drivers.checkpoint import probes
 from jaxgd.drivers.checkpoint.call import Call
-from jaxgd.drivers.checkpoint.saved import Saved, from_tree
+from jaxgd.drivers.checkpoint.saved_run import SavedRun, from_tree
 from jaxgd.drivers.host.runner import Runner
 from jaxgd.drivers.job import Job
 from jaxgd.drivers.options import Options
@@ -37,7 +37,7 @@ def reports(about: dict[str, Any], options: Options) -> dict[str, bool]:
     return {"on_data": facts["report_on"] == digest(options.data)}
 
 
-def migrate(save: Save, call: Call, runner: Runner) -> Saved:
+def migrate(save: Save, call: Call, runner: Runner) -> SavedRun:
     """What the checkpoint holds in today's terms, unless it is another run's."""
     tree = save.tree()
     run = tree["run"]

@@ -3,12 +3,19 @@
 from typing import Any, NamedTuple
 
 from jaxgd._tree import Tree
+from jaxgd.drivers.checkpoint.numbers import SETTINGS
 from jaxgd.drivers.host.runner import Runner
 from jaxgd.drivers.rows import Row
 from jaxgd.storage.names import by_name
 
+IN_WORDS = {name: f"setting of jax_{name}" for name in SETTINGS} | {
+    "to_minimum": "goal, of fixed steps or of a minimum",
+    "earlier": "earlier run",
+    "rungs": "pruning (which depends on steps)",
+}
 
-class Saved(NamedTuple):
+
+class SavedRun(NamedTuple):
     step: int
     every: int
     carries: list[dict[str, Tree]]  # for each family, the fields of its `Carry`, with `stopping` as a dict
@@ -25,14 +32,15 @@ class AnotherRunError(Exception):
 
     def __init__(self, differing: dict[str, list[str]]) -> None:
         """For each part of the call that differs, what is known of how."""
-        causes = [f"{part} ({'; '.join(said)})" if said else part for part, said in differing.items()]
+        said_of = {IN_WORDS.get(part, part): said for part, said in differing.items()}
+        causes = [f"{part} ({'; '.join(said)})" if said else part for part, said in said_of.items()]
         if causes[0].startswith("setting of"):  # one of JAX's, which changes all else
             super().__init__(f"was saved under another {causes[0]}")
         else:
             super().__init__(f"belongs to another run, which differs in its {', '.join(causes)}")
 
 
-def from_tree(tree: dict[str, Tree], differing: dict[str, list[str]], runner: Runner) -> Saved:
+def from_tree(tree: dict[str, Tree], differing: dict[str, list[str]], runner: Runner) -> SavedRun:
     """What a save of format 2 or 3 holds, unless the parts in which its run is `differing` matter."""
     run = tree["run"]
     result = tree["result"]
@@ -51,7 +59,7 @@ def from_tree(tree: dict[str, Tree], differing: dict[str, list[str]], runner: Ru
         if carry["state"] is None:
             carry["state"] = part["state"]
     history, batch_values = runner.layout.from_result((result["history"], result["batch_values"]))
-    saved = Saved(run["step"], run["every"], carries, history, run["sweep"], needs_scores, run.get("told"))
+    saved = SavedRun(run["step"], run["every"], carries, history, run["sweep"], needs_scores, run.get("told"))
     return saved._replace(batch_steps=result["batch_steps"], batch_values=batch_values)
 
 
