@@ -32,6 +32,14 @@ class Opaque:
         self.value = value
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Fixed:
+    """A Python value as part of a tree's structure, so that a program is reused only for an equal one."""
+
+    value: Any
+
+
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
@@ -43,7 +51,11 @@ def hide(tree: Tree, floats: bool = False) -> Tree:
 
 
 def reveal(tree: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: leaf.value if isinstance(leaf, Opaque) else leaf, tree)
+    return jax.tree.map(lambda leaf: leaf.value if _is_hidden(leaf) else leaf, tree, is_leaf=_is_hidden)
+
+
+def _is_hidden(node: Any) -> bool:
+    return type(node) in (Opaque, Fixed)
 
 
 def afresh(f: Callable[..., Tree], *args: Tree) -> Tree:
@@ -99,14 +111,6 @@ def jit[**Arguments, Output](f: Callable[Arguments, Output]) -> Callable[Argumen
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Value:
-    """A Python value as part of a trace's structure, so that a program is reused only for an equal one."""
-
-    value: Any
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
 class _Function:
     """Where a function stands among the leaves of an attribute. A method is its attribute's only leaf."""
 
@@ -123,9 +127,9 @@ def _get_attribute(node: Any, name: str) -> Any:
     def restored(leaf: Any) -> Any:
         if isinstance(leaf, _Function):
             return lambda *args, **keywords: afresh(_call, node, leaf, args, keywords)
-        return leaf.value if isinstance(leaf, _Value) else leaf
+        return leaf.value if isinstance(leaf, Fixed) else leaf
 
-    return jax.tree.map(restored, afresh(_read, node, _Value(name)), is_leaf=lambda x: type(x) in (_Value, _Function))
+    return jax.tree.map(restored, afresh(_read, node, Fixed(name)), is_leaf=lambda x: type(x) in (Fixed, _Function))
 
 
 def _is_users_attribute(node: Any, name: str) -> bool:
@@ -137,22 +141,22 @@ def _is_users_attribute(node: Any, name: str) -> bool:
 
 
 def _revealed(node: Any) -> Any:
-    return reveal(node) if any(isinstance(leaf, Opaque) for leaf in jax.tree.leaves(node)) else node
+    return reveal(node) if any(map(_is_hidden, jax.tree.leaves(node, is_leaf=_is_hidden))) else node
 
 
 def _parts(node: Any, name: str) -> tuple[list[Any], Any]:
     return jax.tree.flatten(getattr(node, name), is_leaf=lambda x: isinstance(x, Partial))
 
 
-def _read(node: Any, name: _Value) -> Tree:
+def _read(node: Any, name: str) -> Tree:
     def traceable(place: int, leaf: Any) -> Any:
         if is_tracer(leaf) or (is_array(leaf) and leaf.ndim):
             return leaf
         if callable(leaf):
-            return _Function(name.value, place)
-        return _Value(np.asarray(leaf)[()] if is_array(leaf) else leaf)
+            return _Function(name, place)
+        return Fixed(np.asarray(leaf)[()] if is_array(leaf) else leaf)
 
-    leaves, structure = _parts(node, name.value)
+    leaves, structure = _parts(node, name)
     return structure.unflatten(traceable(place, leaf) for place, leaf in enumerate(leaves))
 
 

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from jaxgd._internals import is_tracer
 from jaxgd._tree import Node, Scalar, Tree, static
-from jaxgd._user_code import Opaque, afresh, is_ours
+from jaxgd._user_code import Fixed, Opaque, afresh, is_ours
 from jaxgd.optimizers import eval_params
 from jaxgd.optimizers.mirror import Mirror, MirrorState, check_weights
 from jaxgd.optimizers.momentum import MomentumState
@@ -87,7 +87,9 @@ def wrap_foreign(tree: Tree) -> Tree:
 
 
 def plain(x: Any) -> Any:
-    """A concrete scalar as a Python float. Anything else stays."""
+    """A concrete scalar as a Python float, and a flag or a string as a `Fixed` one. Anything else stays."""
+    if type(x) in (bool, str):
+        return Fixed(x)
     is_scalar = type(x) is int or (getattr(x, "shape", None) == () and jnp.issubdtype(x.dtype, jnp.floating))
     return float(x) if is_scalar and not is_tracer(x) else x
 

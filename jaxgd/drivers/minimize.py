@@ -140,7 +140,8 @@ def minimize(
         result = execute(runner, drive, functools.partial(single.eager_result, job, earlier), call)
 
         if result.status == Status.DIVERGED and throw:
-            raise divergence(result, losses.first_not_finite(runner.groups[0].carry.log))
+            was_stored = checkpoint is not None and runner.progress.chunks == 0
+            raise divergence(result, losses.first_not_finite(runner.groups[0].carry.log), was_stored)
         if result.status in (Status.OUT_OF_STEPS, Status.STALLED) and options.to_minimum:
             warnings.warn(_shortfall(job, runner.groups[0].carry, result), ConvergenceWarning, stacklevel=2)
     return result

@@ -111,15 +111,17 @@ class ConvergenceWarning(UserWarning):
     """A run ended before it converged."""
 
 
-def divergence(result: Result, bad_step: int | None) -> DivergedError:
+def divergence(result: Result, bad_step: int | None, was_stored: bool) -> DivergedError:
     """The error for a run that diverged. `bad_step` is the first whose loss was not finite, where that is known."""
     values = result.history["value"]
     if not np.isfinite(values).any():
         return BadStartError(BAD_START, result)
-    when = f"after step {result.steps}" if bad_step is None else f"at step {bad_step}"
+    when = f"soon after step {result.steps}" if bad_step is None else f"at step {bad_step}"
     course = f" Its value had gone from {values[0]:.4g} to {values[-1]:.4g}." if len(values) > 1 else ""
+    run = "the run that the checkpoint holds" if was_stored else "the run"
     return DivergedError(
-        f"the run diverged {when}.{course} Lower the learning_rate, or leave optimizer out. This error's .result, "
-        f"which throw=False returns instead, has the last finite state, of step {result.steps}, and may be an x0",
+        f"{run} diverged {when}.{course} Look for NaN in the data, lower the learning_rate, or leave optimizer out. "
+        f"This error's .result, which throw=False returns instead, has the last finite state, of step {result.steps}. "
+        "It may be the x0 of a new run",
         result,
     )

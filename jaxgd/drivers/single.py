@@ -112,7 +112,10 @@ def continuation(compiler: Compiler, job: Packed, earlier: Result, start: Start,
             "x0 is a Result that cannot go on, as it diverged with NaN in its state: start from its params"
         )
     if jax.tree.structure(row) != jax.tree.structure(earlier.history):
-        raise ValueError(f"record must keep the columns {list(earlier.history)} of the Result x0; got {list(row)}")
+        raise ValueError(
+            f"score, the metrics and record must keep the columns {list(earlier.history)} of the Result x0; "
+            f"got {list(row)}"
+        )
     for (path, now), old in zip(jax.tree.leaves_with_path(row), jax.tree.leaves(earlier.history), strict=True):
         if now.shape != old.shape[1:]:
             column = f"history{jax.tree_util.keystr(path)}"

@@ -74,6 +74,8 @@ class Folder:
         """None if the folder is empty. One that holds only other files is refused."""
         if found := self.saves():
             return found[-1]
+        if (self.path / MARKS[0]).is_file():
+            raise self.refusal("is one save of a folder: pass that folder, and to jaxgd.load the save's step=")
         for path in self.path.glob("[!.]*"):
             if "orbax-checkpoint-tmp" not in path.name and path.name != "lost+found":
                 raise self.refusal(f"holds other files, such as {path.name!r}, and no checkpoint of jaxgd")

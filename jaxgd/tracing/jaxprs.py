@@ -15,7 +15,11 @@ from jaxgd import _internals
 from jaxgd._internals import equations
 
 SMALL_BYTES = 2**12  # a constant up to this size is part of the code, and not data
-COUNTS = {"integer_pow": "y", "scan": "length", "top_k": "k"}  # numbers that a trace holds in an operation's parameters
+# The parameters of operations that hold numbers from the user's code: exponents, counts, axes and the bounds of slices.
+COUNTS = (
+    *("y", "length", "k", "axis", "axes", "start_indices", "limit_indices", "strides", "slice_sizes"),
+    *("padding_config", "window_dimensions", "window_strides"),
+)
 
 
 class UnknownComputationError(Exception):
@@ -131,8 +135,7 @@ def numbers(jaxpr: Any, known: Sequence[Any], with_rules: bool = True) -> Iterat
         operands = [value(atom) for atom in equation.invars]
         is_jit = equation.primitive.name == "jit"
         yield from (x for x in operands if x is not None and not is_jit)
-        if (count := COUNTS.get(equation.primitive.name)) is not None:
-            yield np.asarray(equation.params[count])
+        yield from map(np.asarray, jax.tree.leaves([equation.params.get(name) for name in COUNTS]))
         for inner in _internals.inner_jaxprs(equation):
             yield from numbers(inner, [*inner.consts, *(operands if is_jit else ())], with_rules)
         if with_rules and _internals.has_rule(equation):

@@ -1,7 +1,8 @@
-"""The runs whose first `STORED_STEPS` steps are kept as checkpoints, in `format_1` and `format_2`.
+"""The runs whose first `STORED_STEPS` steps are kept as checkpoints, in a folder for each format.
 
 Release 0.1.0 wrote the folders of format 1. It also wrote `format_1/expected.npz`, with what it returned for each run
 at the stored steps and at `FINAL_STEPS`. Release 0.2.0 wrote those of format 2, and `format_2/scored.npz`.
+`write_format.py` wrote those of format 3.
 """
 
 import itertools

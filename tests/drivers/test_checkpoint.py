@@ -161,6 +161,20 @@ def test_every_and_keep_say_which_saves_load_opens(job, tmp_path):
         jaxgd.load(tmp_path, step=200)
 
 
+def test_every_save_of_a_path_opens(tmp_path):
+    lasso = jaxgd.problems.logistic(X, Y > 0)
+    runs = sweep(lasso, grid={"l1": [0.1, 0.03, 0.01]}, checkpoint=jaxgd.Checkpoint(tmp_path, every=1, keep=None))
+    steps = range(1, runs.steps.sum() + 1)
+    assert [jaxgd.load(tmp_path, step=step).steps.sum() for step in steps] == list(steps)
+
+
+def test_slips_with_a_folder_are_named(saved):
+    with pytest.raises(ValueError, match="is one save of a folder"):
+        jaxgd.load(saved / "step_100")
+    with pytest.raises(ValueError, match="did not start from this Result"):
+        run(10, x0=jaxgd.load(saved), checkpoint=saved)
+
+
 def test_every_may_be_a_time(tmp_path):
     def batches():
         for i in range(6):

@@ -1,4 +1,4 @@
-"""Stored checkpoints of each format open, and go on as release 0.1.0 would have."""
+"""Stored checkpoints of each format open, and go on as the release that wrote them would have."""
 
 import shutil
 from pathlib import Path
@@ -23,6 +23,7 @@ from tests.drivers.released_runs import (
     loss,
     noisy_loss,
 )
+from tests.drivers.write_format import KEPT, figures
 
 STORED = Path(__file__).with_name("format_1")
 EXPECTED = dict(np.load(STORED / "expected.npz"))
@@ -150,3 +151,15 @@ def test_it_goes_on_alike_once_report_on_has_been_added(name, tmp_path):
 def test_a_sweep_of_format_2_gets_its_axes_back_in_order():
     loaded = jaxgd.load(STORED.with_name("format_2") / "mid_sweep")
     assert list(loaded.grid) == list(loaded.settings[0]) == ["learning_rate", "momentum", "l2"]
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_format_3_opens_whole_and_goes_on_to_the_same_iterates(name, tmp_path, first_steps):
+    home = STORED.with_name("format_3")
+    expected, folder = np.load(home / "expected.npz"), shutil.copytree(home / name, tmp_path / "copy")
+    for field, values in figures(jaxgd.load(folder)).items():
+        np.testing.assert_array_equal(values, expected[f"{name}/stored/{field}"], field)
+    first_steps.clear()
+    for field, values in figures(KEPT[name](steps=SCORED_STEPS, checkpoint=folder)).items():
+        np.testing.assert_allclose(values, expected[f"{name}/final/{field}"], 1e-4, 1e-5, err_msg=field)
+    assert name in ("path", "continued") or min(first_steps) >= 184  # those two also start other runs

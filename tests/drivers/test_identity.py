@@ -159,6 +159,7 @@ UNSEEN = {
     "plateau": (lambda n, **o: run(optimizer=on_plateau(n), **o), 0.25, 0.75),
     "clipping": (lambda n, **o: run(optimizer=optax.chain(optax.clip(n), optax.sgd(0.1)), **o), 200, 500),
     "a problem's gradient": (lambda n, **o: reading_global(n, lambda: minimize(Clipped(), steps=3, **o)), 200, 500),
+    "a slice's end": (lambda n, **o: run(lambda w, b: squares(w, b) + jax.nn.relu(w[:n] - 99).sum(), **o), 2, 3),
     "a loop's length": (lambda n, **o: run(repeated(n), **o), 3, 30),
     "a schedule's future": (lambda n, **o: run(optimizer=optax.sgd(lambda t: 0.1 * (t < n)), **o), 5000, 6000),
     "a score that decides": (

@@ -45,8 +45,11 @@ class Ceiling(Prox):
 
 
 class Inherited(Ceiling):
+    side: str = "upper"
+    is_on: bool = True
+
     def __call__(self, params, step=1.0):
-        return super().__call__(params, step)
+        return super().__call__(params, step) if self.is_on and self.side == "upper" else params
 
 
 class Bowl(jaxgd.Problem):
@@ -99,7 +102,9 @@ CALLS = {
         float,
     ),
     "prox in a sweep": (
-        lambda: sweep(bowl, 0.0, jaxgd.gd, {"learning_rate": [0.4, 0.5]}, args=(9.0,), prox=Ceiling(), steps=2).params,
+        lambda: (
+            sweep(bowl, 0.0, jaxgd.gd, {"learning_rate": [0.4, 0.5]}, args=(9.0,), prox=Inherited(), steps=2).params
+        ),
         float,
     ),
     "problem": (lambda: minimize(Bowl(2)).params, float),

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 
 from jaxgd import _internals
 from jaxgd._tree import Node, Tree
-from jaxgd._user_code import Opaque, is_array, is_ours
+from jaxgd._user_code import Fixed, Opaque, is_array, is_ours
 from jaxgd.drivers.checkpoint import probes
 from jaxgd.drivers.checkpoint.call import Call, Specimen
 from jaxgd.drivers.job import Job
@@ -48,7 +48,7 @@ def in_arguments(call: Call) -> Parts:
         "record_every": options.record_every,
         "patience": options.patience,
         "seed": call.seed,
-        "earlier": call.earlier and {"steps": call.earlier.steps, "state": jax.tree.leaves(call.earlier.state)},
+        "earlier": call.earlier and {"steps": call.earlier.steps},
         "folds": call.folds,
         "rungs": call.rungs,
         "problem": call.objective if isinstance(call.objective, Problem) else None,
@@ -83,7 +83,7 @@ def _settings(space: Space) -> Iterator[tuple[str, Any]]:
 def _leaves(name: str, node: Any) -> Iterator[tuple[str, Any]]:
     """The numbers, strings and arrays in a tree, with static fields too. What a function holds shows in its trace."""
     match node:
-        case Opaque():
+        case Opaque() | Fixed():
             yield from _leaves(name, node.value) if not callable(node.value) else ()
         case Partial():
             yield from (leaf for argument in node.args for leaf in _leaves(name, argument))

@@ -35,7 +35,7 @@ DISTANCES = (0.0, 0.03, 1.0, 8.0)  # from x0, of the points at which the objecti
 # decay, a tiny one an epsilon, and a large one clipping. Several in a row show the momenta.
 GRADIENTS = ((0.0, True), (1e-8, True), (1.0, True), (100.0, False), (0.01, False))
 EARLY_COUNTS = 16  # the most steps of a run, on a logarithmic scale, at which its optimizer is tried,
-EVEN_COUNTS = 240  # and the most of those that are evenly spaced
+EVEN_COUNTS = 32  # and the most of those that are evenly spaced
 SAMPLE_ROWS = 64  # of a table that a run draws its batches from, on which its objective is tried
 ULPS = 64  # by which a figure may differ on another machine or release
 MOST_ROUNDING = 0.02  # and the most that it may, where the objective computes in half precision

@@ -54,6 +54,8 @@ def go_on_from(folder: Folder, save: Save, runner: Runner, identity: Identity) -
     was_sweep = format1.is_sweep(save) if save.format == 1 else "_families" in save.tree()["result"]
     if was_sweep != (identity.call.space is not None):
         raise folder.refusal("belongs to another run: one is a sweep, and one is not")
+    if identity.call.earlier is not None and not save.about.get("has_earlier"):
+        raise folder.refusal("holds a run that did not start from this Result x0: pass that run's own x0 to resume it")
     try:
         saved = _recognised(save, runner, identity)
         if saved.step > runner.end:

@@ -104,9 +104,10 @@ class Saver:
             "sweep": runner.position,
             "told": runner.options.callback and runner.history.told,
         }
-        about = {
-            "step": int(np.max(result.steps)),
+        about = {  # A path solves its penalties one after another, so their steps add up.
+            "step": int(np.sum(result.steps) if "wave" in runner.position else np.max(result.steps)),
             "diverged": _has_diverged(result),
+            "has_earlier": self.call.earlier is not None,
             "reports": resume.reports(self.call),
             "identity": self.identity.stored,
         }

@@ -170,8 +170,6 @@ def migrate(save: Save, call: Call, runner: Runner) -> SavedRun:
     def another(cause: str) -> AnotherRunError:
         return AnotherRunError({cause: []})
 
-    if call.earlier is not None:
-        raise another("earlier run")
     stored = save.about["facts"]
     if differing := [name for name, digests in _facts(call, runner).items() if stored[name] not in digests]:
         raise another(", ".join(differing))

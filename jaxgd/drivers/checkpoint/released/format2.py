@@ -47,8 +47,6 @@ def migrate(save: Save, call: Call, runner: Runner) -> SavedRun:
         now = probes.Probes(runner.compiler, call.specimens, run["counts"], _on_all_rows).figures()
         now[ARRAYS] = [_digest_of_arrays(runner, *specimen) for specimen in call.specimens]
         differing += probes.differences(run["behaviour"], now)
-    if call.earlier is not None:
-        differing.append("earlier run")
     for carry in run["carries"]:
         carry._children["stopping"] = carry._children.pop("watch")
     return from_tree(tree, {name: [] for name in differing}, runner)
