@@ -65,4 +65,6 @@ if __name__ == "__main__":
             final = run(steps=SCORED_STEPS, checkpoint=shutil.copytree(home / name, Path(scratch, "copy")))
         for moment, result in (("stored", jaxgd.load(home / name)), ("final", final)):
             expected |= {f"{name}/{moment}/{field}": x for field, x in figures(result).items()}
+    for note in home.rglob("commit_success.txt"):  # orbax names the folder there
+        note.write_text("Checkpoint commit was successful")
     np.savez_compressed(home / "expected.npz", **expected)
