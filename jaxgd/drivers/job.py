@@ -67,6 +67,7 @@ class Job(Node):
     goal: Goal
     observers: Observers
     block: int = static(default=1)  # the most steps of one inner loop
+    first_look: int = static(default=8)  # the least steps between two looks for a blow-up: a power of two
     has_fallback: bool = static(default=False)  # whether a lane that diverges goes back to its last finite state
 
     def map(self, f: Callable[..., Tree], *trees: Tree, in_turns: bool = False) -> Tree:

@@ -18,8 +18,6 @@ from jaxgd.drivers.rows import Row, remainder, slot, spacing_at, write_row
 from jaxgd.drivers.stopping import RUNNING
 from jaxgd.solvers.control import in_any_lane
 
-FIRST_LOOK = 8  # steps
-
 
 class Span(NamedTuple):
     """The part of a run that one call of the loop covers."""
@@ -85,7 +83,7 @@ def _next_block(lanes: Any, span: Span, t: jax.Array, fetched: Tree) -> tuple[Sc
     """
     job: Job = lanes.first
     on_cpu = jax.default_backend() == "cpu"
-    look_every = _early_spacing(t) if on_cpu and job.source.random else job.block
+    look_every = _early_spacing(t, job.first_look) if on_cpu and job.source.random else job.block
     count = span.steps_from(t, job.block, look_every)
 
     def way(count: Scalar, is_plain: bool) -> Any:
@@ -116,9 +114,9 @@ def _next_block(lanes: Any, span: Span, t: jax.Array, fetched: Tree) -> tuple[Sc
     return jnp.int32(is_plain), count, [way(count, False), way(count, True)]
 
 
-def _early_spacing(t: jax.Array) -> jax.Array:
+def _early_spacing(t: jax.Array, least: int) -> jax.Array:
     """A power of two of at most t / 2: a run that diverges within its first block still keeps most of its steps."""
-    return jnp.maximum(2**30 >> jax.lax.clz(t), FIRST_LOOK)
+    return jnp.maximum(2**30 >> jax.lax.clz(t), least)
 
 
 def _select(size: int, are_mapped: Any, *arguments: Tree) -> tuple[Tree, Tree]:

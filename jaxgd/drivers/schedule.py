@@ -21,6 +21,7 @@ LEAST_SPACING = 64  # steps between default rows: the check around even a free s
 ROWS_SUFFICE = 8  # checks: rows of history that are no further apart can stand in for them
 LOG_BYTES = 2**20  # of the metrics that a block holds until it adds them up
 BLOCK_WORK = 2**30  # operations in a block's forward passes, about a chunk's worth: a diverged run loses no more
+CHEAP_WORK = 2**20  # of a forward pass. Above it, early looks for a blow-up would cost a short run a tenth more.
 LONGEST_ROW = 1024  # steps, that an accelerator takes as one block
 
 
@@ -35,6 +36,8 @@ def planned(compiler: Compiler, job: Job, start: Start, options: Options) -> Job
     if job.source.random and jax.default_backend() == "cpu":
         batch_work = forward.work * (1 if job.observers.has_batch_means else _share_of_batch(job))
         longest = min(longest, max(2 ** int(math.log2(BLOCK_WORK / max(batch_work, 1))), LEAST_SPACING))
+        if batch_work > CHEAP_WORK:
+            job = job.replace(first_look=LEAST_SPACING)
     if job.observers.has_batch_means:
         gradient = compiler.describe(_gradient, packed, start.params, start.model_state)
         row = compiler.describe(_observations, packed, start.params, start.model_state)
