@@ -24,7 +24,7 @@ from jaxgd.drivers.rows import Row
 from jaxgd.drivers.start import Start
 from jaxgd.drivers.stopping import Status
 from jaxgd.solvers.base import Report
-from jaxgd.storage.names import fitted
+from jaxgd.storage.names import Record, fitted
 from jaxgd.tracing.calls import Packed
 from jaxgd.tracing.compile import Compiler
 
@@ -122,6 +122,9 @@ def continuation(compiler: Compiler, job: Packed, earlier: Result, start: Start,
             raise ValueError(f"{column} must keep its shape {old.shape[1:]} of the Result x0; got {now.shape}")
     template = compiler.describe(runners.start, job, start.params, start.model_state).shapes
     state = fitted(earlier.state, template.state)
+    is_of_older_method = isinstance(earlier.state, Record) and job.job.method.optimizer is None
+    if state is None and is_of_older_method:  # the default one has changed since this was stored
+        state = compiler.run(runners.start, job, start.params, start.model_state).state
     if state is None:
         raise ValueError(
             "x0 is a Result of another optimizer, prox or shape of problem, so its run cannot go on: "

@@ -11,8 +11,23 @@ import numpy as np
 
 from jaxgd._internals import is_tracer
 from jaxgd._tree import Node, Scalar, Tree, wide
+from jaxgd._user_code import is_ours
 
 type ProxFn = Callable[[Tree, Scalar], Tree]
+
+
+def standard_promotion[**Arguments, Output](method: Callable[Arguments, Output]) -> Callable[Arguments, Output]:
+    """Let `method` broadcast and mix precisions where the caller has told JAX to refuse that.
+
+    A prox or a rule does both on purpose, and casts its results back to the dtypes that it was given.
+    """
+
+    @functools.wraps(method)
+    def promoting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return method(*args, **kwargs)
+
+    return promoting
 
 
 class Prox(Node):
@@ -28,6 +43,45 @@ class Prox(Node):
         """h(params). A constraint's is 0, at an infeasible point too."""
         return 0.0
 
+    def scaled(self, scale: Tree) -> Prox | None:
+        """The prox of u -> h(scale u), which takes a step for each variable; None if this one cannot."""
+        return None
+
+
+class WeightedProx(Prox):
+    """A prox that couples variables, and yet can weigh each one's distance by itself."""
+
+    def weighted(self, z: Tree, step: Scalar, weights: Tree) -> Tree:
+        """The x that minimises h(x) + sum_i (x_i - z_i)^2 / (2 step weights_i), for real z."""
+        raise NotImplementedError
+
+    def scaled(self, scale: Tree) -> Prox:
+        return Scaled(self, scale)
+
+
+class Scaled(Prox):
+    """h(scale u), as a function of u."""
+
+    inner: WeightedProx
+    scale: Tree
+
+    @standard_promotion
+    def __call__(self, params: Tree, step: Scalar = 1.0) -> Tree:
+        z = jax.tree.map(jnp.multiply, self.scale, params)
+        x = self.inner.weighted(z, step, jax.tree.map(jnp.square, self.scale))
+        return cast_like(jax.tree.map(jnp.divide, x, self.scale), params)
+
+    def penalty(self, params: Tree) -> Scalar:
+        return self.inner.penalty(jax.tree.map(jnp.multiply, self.scale, params))
+
+
+def scaled(prox: Any, scale: Tree) -> Any:
+    """`Prox.scaled`. It is None for complex variables, and for a user's prox, which may override any of ours."""
+    can_scale = (
+        is_ours(type(prox)) and hasattr(prox, "scaled") and not any(map(jnp.iscomplexobj, jax.tree.leaves(scale)))
+    )
+    return prox.scaled(scale) if can_scale else None
+
 
 def penalty(prox: ProxFn | None, params: Tree) -> Scalar:
     """h(params), or 0 for a prox that does not know its own."""
@@ -39,20 +93,6 @@ def check_prox(prox: Any) -> None:
     """Refuse anything but a prox or None."""
     if prox is not None and not callable(prox):
         raise TypeError(f"prox must be a function prox(params, step), such as jaxgd.prox.l1(0.1); got {prox!r}")
-
-
-def standard_promotion[**Arguments, Output](method: Callable[Arguments, Output]) -> Callable[Arguments, Output]:
-    """Let `method` broadcast and mix precisions where the caller has told JAX to refuse that.
-
-    A prox or a rule does both on purpose, and casts its results back to the dtypes that it was given.
-    """
-
-    @functools.wraps(method)
-    def promoting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            return method(*args, **kwargs)
-
-    return promoting
 
 
 def widen(params: Tree) -> Tree:

@@ -8,6 +8,7 @@ from jaxgd import _checks
 from jaxgd._tree import Scalar, Tree, norm, real_dtype, root, static, total
 from jaxgd.prox.base import (
     Prox,
+    WeightedProx,
     array_module,
     cast_like,
     check_axis,
@@ -18,6 +19,7 @@ from jaxgd.prox.base import (
     standard_promotion,
     widen,
 )
+from jaxgd.prox.secular import OverGroups, secular_root
 
 
 def _kept_share(length: jax.Array, threshold: jax.Array) -> jax.Array:
@@ -31,7 +33,16 @@ def _scale(z: jax.Array, share: jax.Array) -> jax.Array:
     return jnp.where(share == 0, 0, z * share)  # the product alone would leave -0.0
 
 
-class GroupLasso(Prox):
+def _shrink_with_weights(z: Tree, thresholds: Tree, over_groups: OverGroups) -> Tree:
+    """x = z length / (length + thresholds), where `length` is that of x over each group."""
+
+    def shrink(z: jax.Array, threshold: jax.Array, length: jax.Array) -> jax.Array:
+        return _scale(z, jnp.where(threshold > 0, length / jnp.where(threshold > 0, length + threshold, 1), 1))
+
+    return jax.tree.map(shrink, z, thresholds, secular_root(z, thresholds, over_groups))
+
+
+class GroupLasso(WeightedProx):
     """h(x) = sum_g strength_g |x_g|, where a group is a leaf, or a slice of one along `axis`."""
 
     strength: Tree
@@ -53,12 +64,23 @@ class GroupLasso(Prox):
 
         return cast_like(map_leaves(shrink, params, self.strength), params)
 
+    def weighted(self, z: Tree, step: Scalar, weights: Tree) -> Tree:
+        def over_groups(tree: Tree, reduction: str) -> Tree:
+            def reduce(x: jax.Array) -> jax.Array:
+                reduced = getattr(jnp, reduction)(x, self.axis if x.ndim else None, keepdims=True, initial=0)
+                return jnp.broadcast_to(reduced, x.shape)
+
+            return jax.tree.map(reduce, tree)
+
+        thresholds = map_leaves(lambda w, strength: (step * strength * w).astype(w.dtype), weights, self.strength)
+        return _shrink_with_weights(z, thresholds, over_groups)
+
     @standard_promotion
     def penalty(self, params: Tree) -> Scalar:
         return total(map_leaves(lambda x, strength: strength * self._lengths(x, strength), params, self.strength))
 
 
-class LabelledGroupLasso(Prox):
+class LabelledGroupLasso(WeightedProx):
     """h(x) = sum_g strength_g |x_g|, where `groups` gives each entry its g, from 0 to `count` - 1."""
 
     strength: Scalar
@@ -76,11 +98,15 @@ class LabelledGroupLasso(Prox):
             raise ValueError(f"groups must have a label for each weight, in the shape {wanted}; got {got}") from None
         return jax.tree.map(lambda g, x: jnp.broadcast_to(g, np.shape(x)).astype(jnp.int32), labels, params)
 
-    def _lengths(self, x: Tree, labels: Tree) -> jax.Array:
-        squares = jnp.zeros(self.count, real_dtype(x))
+    def _reduced(self, x: Tree, labels: Tree, reduction: str) -> jax.Array:
+        """The "sum" or the "max" of each group's entries, none of which is negative."""
+        reduced = jnp.zeros(self.count, real_dtype(x))
         for leaf, g in zip(jax.tree.leaves(x), jax.tree.leaves(labels), strict=True):
-            squares = squares.at[g].add(jnp.abs(leaf) ** 2)
-        return root(squares)
+            reduced = reduced.at[g].add(leaf) if reduction == "sum" else reduced.at[g].max(leaf)
+        return reduced
+
+    def _lengths(self, x: Tree, labels: Tree) -> jax.Array:
+        return root(self._reduced(jax.tree.map(lambda leaf: jnp.abs(leaf) ** 2, x), labels, "sum"))
 
     @standard_promotion
     def __call__(self, params: Tree, step: Scalar = 1.0) -> Tree:
@@ -89,6 +115,17 @@ class LabelledGroupLasso(Prox):
         lengths = self._lengths(z, labels)
         shares = _kept_share(lengths, step * jnp.asarray(self.strength, lengths.dtype))
         return cast_like(jax.tree.map(lambda z, g: _scale(z, shares[g]), z, labels), params)
+
+    def weighted(self, z: Tree, step: Scalar, weights: Tree) -> Tree:
+        labels = self._labels(z)
+
+        def over_groups(tree: Tree, reduction: str) -> Tree:
+            reduced = self._reduced(tree, labels, reduction)
+            return jax.tree.map(lambda x, g: reduced[g].astype(x.dtype), tree, labels)
+
+        strengths = jnp.broadcast_to(jnp.asarray(self.strength, real_dtype(z)), self.count)
+        thresholds = jax.tree.map(lambda w, g: (step * strengths[g] * w).astype(w.dtype), weights, labels)
+        return _shrink_with_weights(z, thresholds, over_groups)
 
     @standard_promotion
     def penalty(self, params: Tree) -> Scalar:

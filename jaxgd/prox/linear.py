@@ -31,8 +31,8 @@ class LinearConstraints(Prox):
     offsets: Array
     layout: Layout | None = static()  # the leaves that the coefficients were given for; None for any of their size
 
-    def _project(self, params: Tree, name: str, violation: Callable[[jax.Array], jax.Array]) -> Tree:
-        """z - normals' violation(normals z - offsets)."""
+    def _flat(self, params: Tree, name: str) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
+        """The parameters as one vector, and the way back. `name` is the user's for the coefficients."""
         z, unravel = ravel_pytree(widen(params))
         if self.layout is not None and _layout(params) != self.layout:
             raise ValueError(f"{name} must match the parameters {dict(_layout(params))}; got {dict(self.layout)}")
@@ -40,6 +40,16 @@ class LinearConstraints(Prox):
             raise ValueError(
                 f"{name} must have a coefficient for each of the {z.size} parameters; got {self.normals.shape[1]}"
             )
+        return z, unravel
+
+    def _scaled_rows(self, scale: Tree, name: str) -> tuple[jax.Array, jax.Array]:
+        """The constraints on u = x / scale."""
+        flat, _ = self._flat(scale, name)
+        return jnp.asarray(self.normals, flat.dtype) * flat, jnp.asarray(self.offsets, flat.dtype)
+
+    def _project(self, params: Tree, name: str, violation: Callable[[jax.Array], jax.Array]) -> Tree:
+        """z - normals' violation(normals z - offsets)."""
+        z, unravel = self._flat(params, name)
         normals = jnp.asarray(self.normals, z.dtype)
         residual = jnp.matmul(normals, z, precision="highest") - jnp.asarray(self.offsets, z.dtype)
         x = z - jnp.matmul(violation(residual), normals, precision="highest")
@@ -53,6 +63,16 @@ class Affine(LinearConstraints):
     def __call__(self, params: Tree, step: Scalar = 1.0) -> Tree:
         return self._project(params, "each row of A", lambda residual: residual)
 
+    @standard_promotion
+    def scaled(self, scale: Tree) -> Prox:
+        """The scaled rows may be all but parallel. A rotation parts them first, since it loses no digits."""
+        rows, offsets = self._scaled_rows(scale, "each row of A")
+        is_constraint = jnp.arange(len(rows)) < jnp.sum(jnp.any(rows != 0, axis=1))
+        with jax.default_matmul_precision("highest"):
+            rotation = jnp.linalg.svd(jax.lax.stop_gradient(rows), full_matrices=False)[0].T * is_constraint[:, None]
+            normals, offsets = _orthonormal(rotation @ rows, rotation @ offsets, float(jnp.finfo(rows.dtype).eps))
+        return self.replace(normals=normals, offsets=offsets)
+
 
 class Halfspace(LinearConstraints):
     """The set normals @ x <= offsets, for one row."""
@@ -60,6 +80,12 @@ class Halfspace(LinearConstraints):
     @standard_promotion
     def __call__(self, params: Tree, step: Scalar = 1.0) -> Tree:
         return self._project(params, "a", lambda residual: jnp.where(residual <= 0, 0, residual))
+
+    @standard_promotion
+    def scaled(self, scale: Tree) -> Prox:
+        row, offset = self._scaled_rows(scale, "a")
+        length = _row_lengths(row)
+        return self.replace(normals=row / length, offsets=offset / length)
 
 
 def _real_arrays(name: str, values: Tree) -> Tree:
@@ -87,27 +113,34 @@ def _as_matrix(blocks: Tree) -> tuple[Array, Layout | None]:
     return matrix, None if is_flat else _layout(blocks, skipped_axes=1)
 
 
+def _module_of(*arrays: Array) -> Any:
+    return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
+
+
 def _row_lengths(A: Array) -> Array:
     """The length of each row, with no overflow; 1 for a row of zeros."""
-    xp = array_module(A)
+    xp = _module_of(A)
     largest = xp.max(xp.abs(A), axis=1)
     scaled = xp.where(largest[:, None] > 0, A, 1) / xp.where(largest > 0, largest, 1)[:, None]
     return xp.where(largest > 0, largest * xp.linalg.norm(scaled, axis=1), 1)
 
 
-def _whitening(A: Array, rounding: float) -> Array:
-    """A matrix W for which the rows of W A are orthonormal, but for a row of zeros for each redundant constraint.
+def _orthonormal(A: Array, b: Array, rounding: float) -> tuple[Array, Array]:
+    """The constraints A x = b with orthonormal rows, but for a row of zeros for each redundant one.
 
-    For A = U diag(s) V' it is diag(1 / s) U'. Any invertible W leaves the set the same, so the SVD need not be
-    differentiated, which it cannot be where singular values repeat. A Cholesky factor, near I, carries the derivative.
+    For A = U diag(s) V' they are multiplied by W = diag(1 / s) U'. Any invertible W leaves the set the same, so the SVD
+    need not be differentiated, which it cannot be where singular values repeat. A Cholesky factor, near I, carries the
+    derivative, and undoes the rounding of W A.
     """
-    xp = array_module(A)
+    xp = _module_of(A)
+    lengths = _row_lengths(A)
+    A = A / lengths[:, None]  # so that a constraint in small units is not taken for a redundant one
     U, s, _ = xp.linalg.svd(A if xp is np else jax.lax.stop_gradient(A), full_matrices=False)
     independent = s > 4 * sum(A.shape) ** 0.5 * rounding * s[0]
     W = xp.where(independent, 1 / xp.where(independent, s, 1), 0)[:, None] * U.T
     Q = W @ A
-    gram = Q @ Q.T + xp.diag(~independent)
-    return xp.linalg.solve(xp.linalg.cholesky(gram), W)
+    factor = xp.linalg.cholesky(Q @ Q.T + xp.diag(~independent))
+    return xp.linalg.solve(factor, Q), _module_of(A, b).linalg.solve(factor, W @ (b / lengths))
 
 
 @standard_promotion
@@ -142,15 +175,11 @@ def affine(A: Tree, b: Any) -> Prox:
     xp = array_module(A, b)
     rounding = _rounding((blocks, b, A))
     lengths = _row_lengths(A)
-    A = A / lengths[:, None]  # so that a constraint in small units is not taken for a redundant one
-    b = b / lengths
     with jax.default_matmul_precision("highest"):
-        W = _whitening(A, _rounding((blocks, A)))
-        normals = W @ A
-        offsets = W @ b
+        normals, offsets = _orthonormal(A, b, _rounding((blocks, A)))
         shortest = offsets @ normals  # the solution nearest 0, if there is one
-        miss = xp.max(xp.abs(A @ shortest - b))
-    consistent = miss <= rounding ** (2 / 3) * (xp.max(xp.abs(b)) + xp.sum(xp.abs(shortest)))
+        miss = xp.max(xp.abs(A @ shortest - b) / lengths)
+    consistent = miss <= rounding ** (2 / 3) * (xp.max(xp.abs(b / lengths)) + xp.sum(xp.abs(shortest)))
     if xp is np and not consistent:
         raise ValueError(f"A x = b has no solution: its rows contradict each other, by a distance of {miss:.3g}")
     return Affine(normals, xp.where(consistent, offsets, np.nan), layout)

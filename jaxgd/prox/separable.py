@@ -110,16 +110,30 @@ def _check_order(lower: Tree, upper: Tree) -> None:
                 raise ValueError(f"lower must not exceed upper; got lower={low} and upper={high}")
 
 
+def _with_open_ends(bound: Tree, far: float) -> Tree:
+    """A bound with `far` for each None that stands alone or among numbers, as SciPy writes it."""
+
+    def is_row(node: Any) -> bool:
+        return type(node) in (list, tuple) and all(x is None or np.isscalar(x) for x in node)
+
+    def filled(node: Any) -> Any:
+        return type(node)(far if x is None else x for x in node) if is_row(node) else node
+
+    return far if bound is None else jax.tree.map(filled, bound, is_leaf=is_row)
+
+
 def box(lower: Tree, upper: Tree) -> Prox:
     """The constraint lower <= x <= upper, entry by entry.
 
     Args:
-        lower: a number, an array, or a prefix of the parameters. It may be -inf.
-        upper: likewise. It may be inf.
+        lower: a number, an array, or a prefix of the parameters. Where it is -inf or None there is no bound.
+        upper: likewise, with inf or None.
 
     >>> box(0.0, 1.0)(jnp.array([3.0, -0.5, 0.25])).tolist()
     [1.0, 0.0, 0.25]
     """
+    lower = _with_open_ends(lower, -np.inf)
+    upper = _with_open_ends(upper, np.inf)
     _checks.require("lower", lower, lambda x: x < np.inf, "a number or -inf")
     _checks.require("upper", upper, lambda x: x > -np.inf, "a number or inf")
     _check_order(lower, upper)

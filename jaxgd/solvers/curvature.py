@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._tree import Scalar
+from jaxgd.solvers.conjugate_gradients import conjugate_gradients
 from jaxgd.solvers.landscape import Landscape, Point
 from jaxgd.solvers.vectors import finite, norm, random_signs, ratio
 
 PROBES = 4  # random products for one estimate of the rows' sizes, which is then good to a factor of about 2
 MAX_ROUNDS = 12  # each halves the logarithm of the imbalance, so these undo any that a float can hold
 IMBALANCE = 4.0  # a row within this factor of the typical one keeps its scale, as the estimate is no better
+RESIDUAL = 0.03  # the least that conjugate gradients must shrink a residual by, which shows them the curvature
 
 
 class Hessian(NamedTuple):
@@ -53,6 +55,30 @@ def hessian(landscape: Landscape, point: Point, scale: jax.Array) -> Hessian:
         return ratio(grads[0] - grads[1], taken)
 
     return Hessian(difference, lambda rows: jax.lax.map(difference, rows), cost=2)
+
+
+def newton_by_products(
+    times: Callable[[jax.Array], jax.Array],
+    slope: jax.Array,
+    free: jax.Array,
+    value: Scalar,
+    size: Scalar,
+    shift: float,
+    eps: float,
+    max_products: Scalar,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Newton's step in scaled variables, by conjugate gradients; its gain, or inf; and the products that it took.
+
+    The residual must be so small that even the flattest curvature, `shift`, could hide no more than rounding in it.
+    A trace of noise joins the gradient, which a symmetry may otherwise keep clear of all negative curvature.
+    """
+    hidden = (shift * eps) ** 0.5 * (jnp.sqrt(jnp.abs(value)) + eps**0.5 * size)
+    trace = jnp.where(free, random_signs(0, slope), 0) * hidden / slope.size**0.5
+    b = trace - slope
+    length = norm(b)
+    rtol = jnp.minimum(RESIDUAL, ratio(hidden, length))
+    found = conjugate_gradients(lambda v: times(v) + shift * v, ratio(b, length), rtol=rtol, max_products=max_products)
+    return found.x * length, jnp.where(found.solved, found.gain * length**2, jnp.inf), found.products
 
 
 class Balance(NamedTuple):

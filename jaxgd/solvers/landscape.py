@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -149,14 +149,17 @@ class Landscape:
 
     @functools.cached_property
     def has_second_derivative(self) -> bool:
-        """Whether JAX can push a batch of tangents through the gradient."""
+        return has_derivative(self.gradient, jax.eval_shape(ravel, self.like))
 
-        def products(x: jax.Array, rows: jax.Array) -> jax.Array:
-            return jax.vmap(lambda v: jax.jvp(self.gradient, (x,), (v,))[1])(rows)
 
-        x = jax.eval_shape(ravel, self.like)
-        try:
-            traced = jax.make_jaxpr(products)(x, jax.ShapeDtypeStruct((2, x.size), x.dtype))
-        except TypeError, ValueError, NotImplementedError:
-            return False
-        return not _internals.has_tangent_of_custom_vjp(traced)
+def has_derivative(f: Callable[[jax.Array], jax.Array], x: Any) -> bool:
+    """Whether JAX can push a batch of tangents through f, at a vector like x."""
+
+    def products(x: jax.Array, rows: jax.Array) -> jax.Array:
+        return jax.vmap(lambda v: jax.jvp(f, (x,), (v,))[1])(rows)
+
+    try:
+        traced = jax.make_jaxpr(products)(*(jax.ShapeDtypeStruct(shape, x.dtype) for shape in (x.shape, (2, x.size))))
+    except TypeError, ValueError, NotImplementedError:
+        return False
+    return not _internals.has_tangent_of_custom_vjp(traced)

@@ -199,18 +199,20 @@ def _prox_and_change(prox: ProxFn, z: Tree, eta: jax.Array, nudge: Tree) -> tupl
     return here, jax.tree.map(lambda here, there: (there - here) / far, here, there)
 
 
-def mapping_norm(prox: ProxFn, x: Tree, grad: Tree, eta: Scalar) -> jax.Array:
+def mapping_norm(prox: ProxFn, x: Tree, grad: Tree, eta: Scalar, scale: Tree = None) -> jax.Array:
     """The norm of the gradient mapping (x - prox(x - eta grad, eta)) / eta, which is 0 exactly at a minimiser.
 
     A step that is lost in rounding must not pass for convergence. So the rounding error of x - eta grad is put back
-    through the prox; and where the prox's own move could be lost, a longer step must agree.
+    through the prox; and where the prox's own move could be lost, a longer step must agree. If x is the user's
+    variables over a `scale`, the mapping is put back in the units of their gradient.
     """
 
     def at(eta: jax.Array) -> jax.Array:
         z = jax.tree.map(lambda x, g: (x - eta * g).astype(x.dtype), x, grad)
         lost = jax.tree.map(lambda x, z, g: ((x - z) - eta * g).astype(x.dtype), x, z, grad)
         p, dp = _prox_and_change(prox, z, eta, lost)
-        return norm(jax.tree.map(lambda x, p, dp: ((x - p) - dp) / eta, x, p, dp))
+        mapping = jax.tree.map(lambda x, p, dp: ((x - p) - dp) / eta, x, p, dp)
+        return norm(mapping if scale is None else optax.tree.div(mapping, scale))
 
     eta = jnp.where(eta > 0, eta, 1)
     size = at(eta)

@@ -1,71 +1,176 @@
-"""What proximal steps still promise, under a prox that couples variables.
+"""Whether a point is a minimiser under a prox that couples variables.
 
-Such a prox fixes the metric, so only the objective's scale is free.
+A proximal step shows whether the point lies on the right piece of the penalty or the constraint. It cannot show a gain
+in a flat direction, as its length suits the stiffest one. Newton's step on that piece does. With P the Jacobian of the
+prox, which projects on the piece's tangents, and r a subgradient of the objective, its system is
+
+    (I - P + P H P) d = -P r
+
+All of it is in the variables u = x / scale, as far as the prox can take a step for each.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxgd.prox import ProxFn
-from jaxgd.solvers.curvature import Outlook
-from jaxgd.solvers.landscape import Landscape, Point, ravel
-from jaxgd.solvers.vectors import finite, norm, ratio, sums
+from jaxgd._tree import Scalar
+from jaxgd.prox import ProxFn, penalty
+from jaxgd.prox.base import scaled
+from jaxgd.prox.spectral import Nuclear
+from jaxgd.solvers.curvature import Outlook, equilibrate, hessian, newton_by_products
+from jaxgd.solvers.landscape import Landscape, Point, has_derivative, ravel
+from jaxgd.solvers.vectors import finite, norm, power_of_two, random_signs, ratio, sums
 
 RUNG = 8.0  # between the lengths of trial steps: the best of them has a third of the best gain at least
-VISIBLE_ULPS = 16  # a shorter move is the rounding of the prox
+ULPS = 16  # the rounding of a value, of a prox, and of an iterate that has come to rest
+SHIFT = 32  # in eps, added to Newton's system: it covers the rounding of P, which may come from an SVD
+NOISE_PROBES = 3  # of random signs, so that the terms of a gradient's rounding error cannot cancel in them all
+MAX_EXCUSED = 1e-4  # of the value: the most gain that the rounding of x may excuse, unless the fit is exact,
+EXACT_ULPS = 32  # which it is to within so many of x
+
+type Linear = Callable[[jax.Array], jax.Array]
+
+
+class Prospect(NamedTuple):
+    outlook: Outlook
+    is_rounding: jax.Array  # whether that explains all its gain
+    evaluations: jax.Array
+
+
+class _Scaled:
+    """The objective and its prox, as functions of u = x / metric."""
+
+    def __init__(self, smooth: Landscape, prox: ProxFn, scale: jax.Array) -> None:
+        self.smooth = smooth
+        self.given = prox
+        self.own = scaled(prox, smooth.params(scale))
+        self.metric = jnp.full_like(scale, jnp.min(scale)) if self.own is None else scale
+
+    def prox(self, z: jax.Array, eta: Scalar = 1.0) -> jax.Array:
+        if self.own is not None:
+            return ravel(self.own(self.smooth.params(z), eta))
+        return ravel(self.given(self.smooth.params(self.metric * z), eta * self.metric[0] ** 2)) / self.metric
+
+    def gradient(self, u: jax.Array) -> jax.Array:
+        return self.metric * self.smooth.gradient(self.metric * u)
+
+    def penalty(self, u: jax.Array) -> jax.Array:
+        return jnp.asarray(penalty(self.given, self.smooth.params(self.metric * u)), u.dtype)
+
+    @property
+    def knows_penalty(self) -> bool:
+        """A user's prox need not come with all of its penalty."""
+        return self.own is not None or type(self.given) is Nuclear
+
+
+def examine(smooth: Landscape, prox: ProxFn, point: Point, height: Scalar, max_products: Scalar) -> Prospect:
+    """`smooth` is the objective without its prox, and `height` a decrease that is large for it."""
+    eps = smooth.eps
+    scale, _, balancing = equilibrate(smooth, point, jnp.ones_like(point.x), height)
+    scale = power_of_two(scale)
+    problem = _Scaled(smooth, prox, scale)
+    u = point.x / problem.metric
+    g = problem.metric * point.grad
+    tangent, slope, is_exact = _on_piece(problem, u, g)
+    # Where the gradient presses against a constraint, the rounding of u off it changes the value too.
+    magnitude = jnp.abs(point.value) + problem.penalty(u) + jnp.sum(jnp.abs((g - tangent(g)) * u))
+    rounding = ULPS * eps * magnitude
+    by_steps, trials = _gain_of_proximal_steps(problem, u, g, eps * magnitude)
+
+    H = hessian(smooth, point, scale)
+    units = scale / problem.metric  # that are left in u
+
+    def times_H(v: jax.Array) -> jax.Array:
+        return problem.metric * finite(H.times(problem.metric * v))
+
+    def times_system(w: jax.Array) -> jax.Array:
+        along = tangent(units * w)
+        return units * (units * w - along + tangent(times_H(along)))
+
+    size = norm(point.x / scale)
+    shift = SHIFT * (eps if is_exact and smooth.has_second_derivative else eps**0.5)
+    everywhere = jnp.ones_like(u, bool)
+    step, gain, products = newton_by_products(
+        times_system, units * slope, everywhere, magnitude, size, shift, eps, max_products
+    )
+
+    def noise_of_slope(seed: jax.Array) -> jax.Array:
+        signs = random_signs(seed, u)
+        return ULPS * eps * jnp.abs(tangent(times_H(signs * u) + signs * g))
+
+    noise = jnp.max(jax.lax.map(noise_of_slope, jnp.arange(NOISE_PROBES, dtype=jnp.int32)), axis=0)
+    if not problem.knows_penalty:
+        noise += ULPS * eps * jnp.abs(u)
+
+    def beyond_noise(slope: jax.Array) -> jax.Array:
+        return norm(jnp.maximum(jnp.abs(slope) - units * noise, 0)) ** 2
+
+    # Where the slope meets no curvature, the step is slope / shift.
+    is_noise = (beyond_noise(units * slope) <= rounding) & (beyond_noise(shift * step) <= shift * rounding)
+    is_excused = is_noise & (gain <= MAX_EXCUSED * magnitude + (EXACT_ULPS * eps * size) ** 2)
+    is_rounding = (by_steps <= rounding) & ((gain <= rounding) | is_excused)
+
+    outlook = Outlook(scale * step, jnp.maximum(gain, by_steps), jnp.zeros_like(u), size)
+    return Prospect(outlook, is_rounding, balancing + trials + H.cost * (products + NOISE_PROBES))
+
+
+def _on_piece(problem: _Scaled, u: jax.Array, g: jax.Array) -> tuple[Linear, jax.Array, bool]:
+    """Products with P; the slope P r; and whether P is exact, and no difference."""
+    z = u - g
+    if is_exact := has_derivative(problem.prox, z):
+        nearest, tangent = jax.linearize(problem.prox, z)
+    else:
+        nearest = problem.prox(z)
+
+        def tangent(v: jax.Array) -> jax.Array:
+            h = problem.smooth.eps**0.5 * ratio(norm(z), norm(v))
+            return ratio(problem.prox(z + h * v) - nearest, h)
+
+    if problem.knows_penalty:  # then even one that is lost in the rounding of z counts
+        return tangent, tangent(g + finite(jax.grad(problem.penalty)(u))), is_exact
+    lost = (u - z) - g
+    return tangent, tangent((u - nearest) - tangent(lost)), is_exact
 
 
 class _Rung(NamedTuple):
     eta: jax.Array
     climbs: jax.Array  # whether a longer step is worth a trial
     gain: jax.Array  # the largest so far
-    curvature: jax.Array  # along the latest move
-    slack: jax.Array  # whether the prox left that move as it was
-    evaluations: jax.Array
+    trials: jax.Array
 
 
-def proximal_outlook(smooth: Landscape, prox: ProxFn, point: Point) -> tuple[Outlook, jax.Array, jax.Array, jax.Array]:
-    """What proximal steps promise; the value's rounding; whether the prox is idle there; and the evaluations taken.
+def _gain_of_proximal_steps(
+    problem: _Scaled, u: jax.Array, g: jax.Array, least: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The most that a proximal step surely gains, and the trials that it took to learn that.
 
-    By the definition of a prox, the move d = prox(x - eta g, eta) - x gains at least
+    By the definition of a prox, the move d = prox(u - eta g, eta) - u gains at least
 
-        (|d|^2 / eta - <g(x + d) - g(x), d>) / 2
+        (|d|^2 / eta - <g(u + d) - g(u), d>) / 2
 
     on a quadratic. That needs neither the penalty nor a derivative of the prox. eta climbs from the shortest step that
-    could gain more than rounding, up to 1 / curvature.
+    could gain `least`, up to 1 / curvature.
     """
-    eps = smooth.eps
-    x = point.x
-    size = norm(x)
-    slope = norm(point.grad)
-    rounding = eps * (jnp.abs(point.value) + slope * size)
-    shortest = finite(ratio(ratio(rounding, slope), slope))
+    eps = problem.smooth.eps
+    size = norm(u)
+    slope = norm(g)
+    shortest = finite(ratio(ratio(least, slope), slope))
     shortest = jnp.where(shortest > 0, shortest, eps)
 
     def climb(old: _Rung) -> _Rung:
         eta = old.eta
-        stepped = x - eta * point.grad
-        move = ravel(prox(smooth.params(stepped), eta)) - x
+        move = problem.prox(u - eta * g, eta) - u
         length = norm(move)
-        change = smooth.point(x + move).grad - point.grad
+        change = problem.gradient(u + move) - g
         curvature = ratio(sums(change * ratio(move, length))[0], length)
-        blur = VISIBLE_ULPS * eps * (size + eta * slope)
-        gain = jnp.where(length > blur, length * (length / eta - curvature * length) / 2, 0)
-        overshot = (length > blur) & (eta * curvature >= 1)
-        return _Rung(
-            eta=RUNG * eta,
-            climbs=~overshot & (eta * eps**2 < shortest) & jnp.isfinite(eta * slope),
-            gain=jnp.fmax(gain, old.gain),
-            curvature=jnp.where(length > 0, curvature, old.curvature),
-            slack=old.slack & (norm(x + move - stepped) <= blur),
-            evaluations=old.evaluations + 1,
-        )
+        is_visible = length > ULPS * eps * (size + eta * slope)
+        gain = jnp.where(is_visible, length * (length / eta - curvature * length) / 2, 0)
+        overshot = is_visible & (eta * curvature >= 1)
+        climbs = ~overshot & (eta * eps**2 < shortest) & jnp.isfinite(eta * slope)
+        return _Rung(RUNG * eta, climbs, jnp.fmax(gain, old.gain), old.trials + 1)
 
-    zero = jnp.zeros_like(shortest)
-    first = _Rung(shortest, jnp.array(True), zero, zero, jnp.array(True), jnp.int32(1))
+    first = _Rung(shortest, jnp.array(True), jnp.zeros_like(shortest), jnp.int32(1))
     last = jax.lax.while_loop(lambda rung: rung.climbs, climb, first)
-    nowhere = jnp.zeros_like(x)
-    outlook = Outlook(nowhere, last.gain, nowhere, size * jnp.sqrt(jnp.abs(finite(last.curvature))))
-    return outlook, rounding, last.slack, last.evaluations
+    return last.gain, last.trials

@@ -4,7 +4,7 @@ import jax
 import optax
 from jax.tree_util import Partial
 
-from jaxgd.optimizers import averaged, backtracking, gd, nag
+from jaxgd.optimizers import averaged, backtracking, gd
 from jaxgd.optimizers.rule import as_transformation, rule_of
 from jaxgd.optimizers.svrg import Svrg
 from jaxgd.prox import ProxFn
@@ -44,8 +44,7 @@ def make_solver(
             return solver
         if is_separable(prox, objective.view.dtypes):
             return DefaultSolver(objective, prox, certifies)
-        fista = nag(backtracking(), restart=True, prox=prox)
-        return FistaSolver(objective, prox, certifies, fista, searches=True, random=False)
+        return FistaSolver(objective, prox, certifies)
     rule = rule_of(optimizer := as_transformation(optimizer))
     if isinstance(rule, Svrg):
         return svrg_solver(objective, rule, prox, certifies)

@@ -58,6 +58,11 @@ def ratio(a: Scalar, b: Scalar) -> jax.Array:
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 
 
+def power_of_two(x: jax.Array) -> jax.Array:
+    """The least one above x, or 1 for an x of 0. It has no derivative."""
+    return jnp.ldexp(jnp.ones_like(x), jnp.frexp(jax.lax.stop_gradient(x))[1])
+
+
 def finite(x: jax.Array) -> jax.Array:
     """x, with 0 for each entry that is not finite."""
     return jnp.where(jnp.isfinite(x), x, 0)

@@ -9,16 +9,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgd._tree import Scalar, Tree, largest, like
+from jaxgd._tree import Scalar, Tree, largest
 from jaxgd.prox import ProxFn
-from jaxgd.solvers import spectrum
-from jaxgd.solvers.conjugate_gradients import conjugate_gradients
-from jaxgd.solvers.control import rarely
-from jaxgd.solvers.curvature import Outlook, equilibrate, hessian
+from jaxgd.solvers import proximal, spectrum
+from jaxgd.solvers.curvature import Outlook, equilibrate, hessian, newton_by_products
 from jaxgd.solvers.landscape import Face, Landscape, Point, is_separable, ravel
 from jaxgd.solvers.objective import Objective
-from jaxgd.solvers.proximal import proximal_outlook
-from jaxgd.solvers.vectors import finite, norm, random_signs, ratio
+from jaxgd.solvers.vectors import finite, norm, random_signs
 
 JITTERS = 6  # values that measure the noise
 JITTER_ULPS = 2
@@ -30,7 +27,6 @@ VANISHED_ULPS = 256  # a value has vanished below (this eps)^2 of the first
 VANISHED_X = 10  # and x below this many sqrt(eps) of the largest so far
 MOST_OF_IT = 0.1  # a gain of this share of the value points to a minimum of 0
 HUGE = 0.8  # beyond this power of the largest float, a gradient may have underflowed
-RESIDUAL = 0.03  # the least that conjugate gradients must shrink a residual by, which shows them the curvature
 SHIFT = 4  # in eps, added to the scaled Hessian so that a redundant variable leaves it positive definite
 
 
@@ -94,36 +90,40 @@ def _by_curvature(landscape: Landscape, point: Point, past: Past, max_products: 
     trials = _try_values(landscape, point, face, outlook, past)
     rounding = NOISE_MARGIN * trials.noise
     at_rounding = (outlook.gain <= rounding) & (trials.lowest >= point.value - rounding)
-    vanished = _has_vanished(point, outlook, trials.at_origin, past, landscape.eps)
-    at_zero = vanished & (trials.lowest >= -past.nothing(landscape.eps))
+    has_arrived = _is_still(point, outlook, landscape.eps) | _is_at_origin(point, trials.at_origin, past, landscape.eps)
+    at_zero = (
+        _has_vanished(point, outlook, past, landscape.eps)
+        & has_arrived
+        & (trials.lowest >= -past.nothing(landscape.eps))
+    )
     return Verdict(at_rounding | at_zero, outlook.gain, outlook.size, evaluations + trials.evaluations)
 
 
 def _by_proximal_steps(smooth: Landscape, prox: ProxFn, point: Point, past: Past, max_products: Scalar) -> Verdict:
-    """The verdict under a prox that couples variables. Where a constraint is slack, the curvature must agree."""
-    outlook, rounding, slack, evaluations = proximal_outlook(smooth, prox, point)
+    """The verdict under a prox that couples variables."""
+    height = jnp.abs(point.value) + jnp.abs(past.first_value)
+    outlook, is_rounding, evaluations = proximal.examine(smooth, prox, point, height, max_products)
     at_origin = smooth.value(jnp.zeros_like(point.x))
-    at_minimum = (outlook.gain <= rounding) | _has_vanished(point, outlook, at_origin, past, smooth.eps)
-    verdict = Verdict(at_minimum, outlook.gain, outlook.size, evaluations + 1)
-    if not getattr(prox, "is_constraint", True):
-        return verdict
-
-    def confirm(first: Verdict) -> Verdict:
-        second = _by_curvature(smooth, point, past, max_products, None)
-        return like(second._replace(evaluations=first.evaluations + second.evaluations), first)
-
-    return rarely(at_minimum & slack, confirm, verdict)
+    at_zero = _has_vanished(point, outlook, past, smooth.eps) & _is_at_origin(point, at_origin, past, smooth.eps)
+    return Verdict(is_rounding | at_zero, outlook.gain, outlook.size, evaluations + 1)
 
 
-def _has_vanished(point: Point, outlook: Outlook, at_origin: jax.Array, past: Past, eps: float) -> jax.Array:
+def _has_vanished(point: Point, outlook: Outlook, past: Past, eps: float) -> jax.Array:
     """Whether the value is nothing beside the first, on its way to a minimum of exactly 0.
 
     A poor start makes any value look small. So x must also be all but still, or all but at an origin where f is 0.
     """
-    value = jnp.abs(point.value)
-    still = (outlook.gain >= MOST_OF_IT * value) & (outlook.gain <= (VANISHED_ULPS * eps * outlook.size) ** 2)
-    at_zero = (largest(point.x) <= VANISHED_X * eps**0.5 * past.largest_x) & (jnp.abs(at_origin) <= eps * value)
-    return (value <= past.nothing(eps)) & (outlook.gain <= past.nothing(eps)) & (still | at_zero)
+    return (jnp.abs(point.value) <= past.nothing(eps)) & (outlook.gain <= past.nothing(eps))
+
+
+def _is_still(point: Point, outlook: Outlook, eps: float) -> jax.Array:
+    points_to_zero = outlook.gain >= MOST_OF_IT * jnp.abs(point.value)
+    return points_to_zero & (outlook.gain <= (VANISHED_ULPS * eps * outlook.size) ** 2)
+
+
+def _is_at_origin(point: Point, at_origin: jax.Array, past: Past, eps: float) -> jax.Array:
+    is_near = largest(point.x) <= VANISHED_X * eps**0.5 * past.largest_x
+    return is_near & (jnp.abs(at_origin) <= eps * jnp.abs(point.value))
 
 
 def _outlook(
@@ -162,28 +162,19 @@ def _settle_on_sides(point: Point, face: Face, eps: float) -> tuple[Face, jax.Ar
 def _by_conjugate_gradients(
     landscape: Landscape, point: Point, face: Face, scale: jax.Array, max_products: Scalar
 ) -> tuple[Outlook, jax.Array]:
-    """The outlook from products alone.
-
-    The residual must be so small that even the flattest curvature, SHIFT eps, could hide no more than rounding in it.
-    A trace of noise joins the gradient, which a symmetry may otherwise keep clear of all negative curvature.
-    """
+    """The outlook from products alone."""
     eps = landscape.eps
     H = hessian(landscape, point, scale)
     size = norm(point.x / scale)
     shift = SHIFT * (eps if landscape.has_second_derivative else eps**0.5)
     free_scale = jnp.where(face.free, scale, 0)
-    hidden = (shift * eps) ** 0.5 * (jnp.sqrt(jnp.abs(point.value)) + eps**0.5 * size)
-    trace = jnp.where(face.free, random_signs(0, scale), 0) * hidden / scale.size**0.5
-    b = trace - free_scale * face.slope
-    length = norm(b)
-    solution = conjugate_gradients(
-        lambda v: free_scale * finite(H.times(free_scale * v)) + shift * v,
-        ratio(b, length),
-        rtol=jnp.minimum(RESIDUAL, ratio(hidden, length)),
-        max_products=max_products,
-    )
-    gain = jnp.where(solution.solved, solution.gain * length**2, jnp.inf)
-    return Outlook(free_scale * solution.x * length, gain, jnp.zeros_like(scale), size), H.cost * solution.products
+
+    def times(v: jax.Array) -> jax.Array:
+        return free_scale * finite(H.times(free_scale * v))
+
+    slope = free_scale * face.slope
+    step, gain, products = newton_by_products(times, slope, face.free, point.value, size, shift, eps, max_products)
+    return Outlook(free_scale * step, gain, jnp.zeros_like(scale), size), H.cost * products
 
 
 def _try_values(landscape: Landscape, point: Point, face: Face, outlook: Outlook, past: Past) -> Trials:

@@ -163,3 +163,13 @@ def test_format_3_opens_whole_and_goes_on_to_the_same_iterates(name, tmp_path, f
     for field, values in figures(KEPT[name](steps=SCORED_STEPS, checkpoint=folder)).items():
         np.testing.assert_allclose(values, expected[f"{name}/final/{field}"], 1e-4, 1e-5, err_msg=field)
     assert name in ("path", "continued") or min(first_steps) >= 184  # those two also start other runs
+
+
+def test_a_run_of_an_older_default_method_starts_again_from_its_parameters(tmp_path):
+    folder = shutil.copytree(STORED.with_name("format_2") / "simplex", tmp_path / "copy")
+    options = {"data": BATCHES["data"], "prox": jaxgd.prox.simplex()}
+    from_result = minimize(loss, jaxgd.load(folder), steps=97, **options)
+    resumed = minimize(loss, X0, steps=100, checkpoint=folder, **options)
+    for result in (from_result, resumed):
+        assert result.steps == 100
+        np.testing.assert_allclose(flat(result), flat(minimize(loss, X0, **options)), atol=1e-4)

@@ -117,5 +117,6 @@ def test_a_prox_that_couples_variables():
         result = run(scale, 0, np.hypot(0.5, 2))
         assert result.status is Status.CONVERGED
         np.testing.assert_allclose(result.params, [0.5, 2], rtol=1e-4)
-    with pytest.warns(jaxgd.ConvergenceWarning, match="one scale"):
-        assert run(1.0, 1, 1e6).status is Status.STALLED
+    slack = run(1.0, 1, 1e6)
+    assert slack.status is Status.CONVERGED
+    np.testing.assert_allclose(slack.params, NORMAL, rtol=1e-4)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgd._tree import Node, Scalar
 from jaxgd.prox import Box, ElasticNet, Prox, ProxFn, penalty
+from jaxgd.prox.base import scaled
 
 
 def sparing(prox: ProxFn, params: jax.ShapeDtypeStruct) -> ProxFn:
@@ -51,6 +52,10 @@ class OnWeights(Node):
 
     def penalty(self, params: jax.Array) -> Scalar:
         return penalty(self.inner, params[:-1])
+
+    def scaled(self, scale: jax.Array) -> OnWeights | None:
+        inner = scaled(self.inner, scale[:-1])
+        return inner and OnWeights(inner)
 
 
 class OnWeightsUnlessSpared(OnWeights):
