@@ -20,6 +20,8 @@ from jaxgd.solvers.optax import mapping_norm
 from jaxgd.solvers.vectors import finite, norm, power_of_two, ratio
 
 RESCALE_EVERY = 32  # steps, or a quarter of the run so far. Measuring the scale takes about as long as four steps.
+# Of one variable's scale against the others', at a time. On a bound its curvature may be huge, and hold it there.
+MOST_SHRINK = 16
 
 
 class FistaState(NamedTuple):
@@ -94,6 +96,9 @@ class FistaSolver(GeneralSolver):
         scale, changed, products = jax.lax.stop_gradient(
             equilibrate(smooth, point, ravel(state.scale), jnp.abs(point.value))
         )
+        growth = scale / ravel(state.scale)
+        held_back = ravel(state.scale) * jnp.maximum(growth, jnp.max(growth) / MOST_SHRINK)
+        scale = jax.lax.stop_gradient(jnp.where(state.count == 0, scale, held_back))
         fresh = self._at_rest(state.params, smooth.params(power_of_two(scale)), 1.0)
         new = where(changed, like(fresh, state), state)
         return new._replace(

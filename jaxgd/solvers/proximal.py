@@ -9,6 +9,7 @@ prox, which projects on the piece's tangents, and r a subgradient of the objecti
 All of it is in the variables u = x / scale, as far as the prox can take a step for each.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ class _Scaled:
         self.own = scaled(prox, smooth.params(scale))
         self.metric = jnp.full_like(scale, jnp.min(scale)) if self.own is None else scale
 
-    def prox(self, z: jax.Array, eta: Scalar = 1.0) -> jax.Array:
+    def prox(self, z: jax.Array, eta: Scalar) -> jax.Array:
         if self.own is not None:
             return ravel(self.own(self.smooth.params(z), eta))
         return ravel(self.given(self.smooth.params(self.metric * z), eta * self.metric[0] ** 2)) / self.metric
@@ -73,11 +74,19 @@ def examine(smooth: Landscape, prox: ProxFn, point: Point, height: Scalar, max_p
     problem = _Scaled(smooth, prox, scale)
     u = point.x / problem.metric
     g = problem.metric * point.grad
-    tangent, slope, is_exact = _on_piece(problem, u, g)
+    value = jnp.abs(point.value) + problem.penalty(u)
+
+    # A scale can also hide a gain, where a huge curvature soon fades. So the steps are tried without it too.
+    metrics = jnp.stack([scale] if problem.own is None else [scale, jnp.ones_like(scale)])
+    steps = jax.lax.map(lambda metric: _try_proximal_steps(_Scaled(smooth, prox, metric), point, value), metrics)
+    by_steps = jnp.max(steps.gain)
+    eta = jnp.minimum(
+        steps.eta[0] / RUNG**2, 1
+    )  # at a longer step, a prox that is not convex may jump to another piece
+    tangent, slope, is_exact = _on_piece(problem, u, g, eta)
     # Where the gradient presses against a constraint, the rounding of u off it changes the value too.
-    magnitude = jnp.abs(point.value) + problem.penalty(u) + jnp.sum(jnp.abs((g - tangent(g)) * u))
+    magnitude = value + jnp.sum(jnp.abs((g - tangent(g)) * u))
     rounding = ULPS * eps * magnitude
-    by_steps, trials = _gain_of_proximal_steps(problem, u, g, eps * magnitude)
 
     H = hessian(smooth, point, scale)
     units = scale / problem.metric  # that are left in u
@@ -102,7 +111,7 @@ def examine(smooth: Landscape, prox: ProxFn, point: Point, height: Scalar, max_p
 
     noise = jnp.max(jax.lax.map(noise_of_slope, jnp.arange(NOISE_PROBES, dtype=jnp.int32)), axis=0)
     if not problem.knows_penalty:
-        noise += ULPS * eps * jnp.abs(u)
+        noise += ULPS * eps * jnp.abs(u) / eta
 
     def beyond_noise(slope: jax.Array) -> jax.Array:
         return norm(jnp.maximum(jnp.abs(slope) - units * noise, 0)) ** 2
@@ -113,47 +122,51 @@ def examine(smooth: Landscape, prox: ProxFn, point: Point, height: Scalar, max_p
     is_rounding = (by_steps <= rounding) & ((gain <= rounding) | is_excused)
 
     outlook = Outlook(scale * step, jnp.maximum(gain, by_steps), jnp.zeros_like(u), size)
-    return Prospect(outlook, is_rounding, balancing + trials + H.cost * (products + NOISE_PROBES))
+    return Prospect(
+        outlook, is_rounding, balancing + jnp.sum(steps.trials, dtype=jnp.int32) + H.cost * (products + NOISE_PROBES)
+    )
 
 
-def _on_piece(problem: _Scaled, u: jax.Array, g: jax.Array) -> tuple[Linear, jax.Array, bool]:
+def _on_piece(problem: _Scaled, u: jax.Array, g: jax.Array, eta: jax.Array) -> tuple[Linear, jax.Array, bool]:
     """Products with P; the slope P r; and whether P is exact, and no difference."""
-    z = u - g
-    if is_exact := has_derivative(problem.prox, z):
-        nearest, tangent = jax.linearize(problem.prox, z)
+    z = u - eta * g
+    prox = functools.partial(problem.prox, eta=eta)
+    if is_exact := has_derivative(prox, z):
+        nearest, tangent = jax.linearize(prox, z)
     else:
-        nearest = problem.prox(z)
+        nearest = prox(z)
 
         def tangent(v: jax.Array) -> jax.Array:
             h = problem.smooth.eps**0.5 * ratio(norm(z), norm(v))
-            return ratio(problem.prox(z + h * v) - nearest, h)
+            return ratio(prox(z + h * v) - nearest, h)
 
     if problem.knows_penalty:  # then even one that is lost in the rounding of z counts
         return tangent, tangent(g + finite(jax.grad(problem.penalty)(u))), is_exact
-    lost = (u - z) - g
-    return tangent, tangent((u - nearest) - tangent(lost)), is_exact
+    lost = (u - z) - eta * g
+    return tangent, tangent((u - nearest) - tangent(lost)) / eta, is_exact
 
 
 class _Rung(NamedTuple):
-    eta: jax.Array
+    eta: jax.Array  # of the next trial
     climbs: jax.Array  # whether a longer step is worth a trial
     gain: jax.Array  # the largest so far
     trials: jax.Array
 
 
-def _gain_of_proximal_steps(
-    problem: _Scaled, u: jax.Array, g: jax.Array, least: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The most that a proximal step surely gains, and the trials that it took to learn that.
+def _try_proximal_steps(problem: _Scaled, point: Point, value: jax.Array) -> _Rung:
+    """The last rung of a ladder of proximal steps, with the most that any of them surely gains.
 
     By the definition of a prox, the move d = prox(u - eta g, eta) - u gains at least
 
         (|d|^2 / eta - <g(u + d) - g(u), d>) / 2
 
     on a quadratic. That needs neither the penalty nor a derivative of the prox. eta climbs from the shortest step that
-    could gain `least`, up to 1 / curvature.
+    could gain more than rounding, up to 1 / curvature.
     """
     eps = problem.smooth.eps
+    u = point.x / problem.metric
+    g = problem.metric * point.grad
+    least = eps * (value + jnp.sum(jnp.abs(g * u)))
     size = norm(u)
     slope = norm(g)
     shortest = finite(ratio(ratio(least, slope), slope))
@@ -172,5 +185,4 @@ def _gain_of_proximal_steps(
         return _Rung(RUNG * eta, climbs, jnp.fmax(gain, old.gain), old.trials + 1)
 
     first = _Rung(shortest, jnp.array(True), jnp.zeros_like(shortest), jnp.int32(1))
-    last = jax.lax.while_loop(lambda rung: rung.climbs, climb, first)
-    return last.gain, last.trials
+    return jax.lax.while_loop(lambda rung: rung.climbs, climb, first)

@@ -151,6 +151,46 @@ def test_a_tiny_penalty_still_counts(strength):
     assert is_completed or strength < 1e-3
 
 
+def test_a_curvature_that_fades_hides_no_gain():
+    def free_energy(x, costs):
+        return costs @ x + jnp.sum(x * jnp.log(x + 1e-30))
+
+    for seed in range(20):
+        costs = 5 * np.random.default_rng(seed).normal(size=20)
+        result = minimize(free_energy, np.full(20, 0.05), args=(costs,), prox=prox.simplex())
+        assert result.status is Status.CONVERGED
+        assert result.value == pytest.approx(-np.logaddexp.reduce(-costs), rel=1e-5)
+
+
+def test_a_prox_need_not_be_convex():
+    def two_largest(x, step):
+        return jnp.where(jnp.abs(x) >= jnp.sort(jnp.abs(x))[-2], x, 0)
+
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        X, y = rng.normal(size=(30, 6)), rng.normal(size=30)
+        result = minimize(squares, np.full(6, 1 / 6), data=(X, y), prox=two_largest)
+        kept = np.flatnonzero(result.params)
+        assert result.status is Status.CONVERGED
+        np.testing.assert_allclose(result.params[kept], np.linalg.lstsq(X[:, kept], y)[0], atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_sweep_and_a_derivative_take_a_step_for_each_variable_too(x64):
+    X, y, _ = table(0)
+    runs = jaxgd.sweep(
+        lambda w, shift: squares(w, (X, y + shift)), np.zeros(6), grid={"shift": [0.0, 1.0]}, prox=prox.l2_ball(1.0)
+    )
+
+    def least(radius):
+        return minimize(squares, np.zeros(6), data=(X, y), prox=prox.l2_ball(radius), steps=3).value
+
+    assert (runs.status == Status.CONVERGED).all()
+    assert runs.value[0, 0] == pytest.approx(by_cvxpy(X, y, lambda x: (0, [cp.norm2(x) <= 1]))[0], rel=1e-6)
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(least)))(1 + jnp.array([-1e-6, 0, 1e-6]))
+    assert slopes[1] == pytest.approx(float(values[2] - values[0]) / 2e-6, rel=1e-4)
+
+
 def test_redundant_variables_are_no_reason_to_warn():
     X, y, _ = table(0)
     twice = np.column_stack([X, X]) / np.tile(X.std(0), 2)
