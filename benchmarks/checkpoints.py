@@ -17,8 +17,8 @@ from jaxgd.storage.folder import Folder
 
 # The layers, the rows and the steps.
 JOBS = {
-    "small": ((64, 32, 10), 4096, 2_500_000),
-    "large": ((784, 4608, 4608, 10), 4096, 1500),
+    "small": ((64, 32, 10), 4096, 7_000_000),
+    "large": ((784, 4608, 4608, 10), 4096, 3500),
     "much data": ((1000, 16, 10), 100_000, 1000),
 }
 
