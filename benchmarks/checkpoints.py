@@ -43,6 +43,7 @@ def measure(job, saves):
     data = jax.tree.map(jax.jit(lambda x: x[jnp.arange(rows) % len(x)]), data)  # with no copy to raise the peak
     params = jax.block_until_ready(models.mlp_init(jax.random.key(0), sizes))
     chunks, writes = timed(Runner, "advance"), timed(Folder, "write")
+    checks = timed(Runner, "closed")  # the last is the run's own, which without a checkpoint is in its last chunk
     with tempfile.TemporaryDirectory() as folder:
         options = {"steps": steps, "checkpoint": folder} if saves else {"steps": min(steps, 10)}
         run = lambda: jaxgd.minimize(models.mlp_loss, params, optax.adam(1e-4), data=data, batch_size=32, **options)
@@ -51,7 +52,7 @@ def measure(job, saves):
         "bytes": sum(x.nbytes for x in jax.tree.leaves(params)),
         "data": data[0].nbytes,
         "seconds": seconds,
-        "outside": seconds - sum(chunks),
+        "outside": seconds - sum(chunks) - checks[-1],
         "saves": len(writes),
         "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
     }

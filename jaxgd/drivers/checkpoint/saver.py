@@ -46,6 +46,7 @@ class Saver:
         self.folder = Folder(self.policy.folder, shared=runner.layout.is_sharded)
         self.saved_after = runner.progress  # what that was at the last save
         self.saved_status: Any = None  # of this call's last save
+        self.likely_cost = size_in_bytes([group.carry for group in runner.groups]) / BYTES_PER_SECOND  # of a save
         self.due = np.inf  # by the clock
 
     @contextlib.contextmanager
@@ -56,12 +57,13 @@ class Saver:
             self.identity = Identity(self.runner.compiler, self.call, self.runner.end)
             if latest is not None:
                 resume.go_on_from(self.folder, self.folder.read(latest), self.runner, self.identity)
-            self._set_clock(self._likely_cost())
             yield
 
     def __call__(self, runner: Runner) -> None:
-        if runner.progress.chunks == 1:  # so that compiling does not count
-            self._set_clock(self._likely_cost())
+        if runner.progress.chunks == 1:  # the clock starts once the loop has compiled
+            if runner.progress.steps <= 1:  # then that chunk has timed a check, as each save makes
+                self.likely_cost += runner.progress.seconds
+            self._set_clock(self.likely_cost)
         if runner.progress.chunks == CHUNKS_BEFORE_PROBES:
             _ = self.identity.stored
         if runner.t == runner.end or not self.is_due():  # the run's last save is to come
@@ -72,16 +74,13 @@ class Saver:
             history = runner.history.copy()
             ended = runner.closed([group.copied() for group in runner.groups], Status.OUT_OF_STEPS, history)
             self.save(self.result_of(ended, history), runner.groups)
-        self._set_clock(self._likely_cost() if is_first else time.perf_counter() - began)  # the first imports orbax
+        self._set_clock(self.likely_cost if is_first else time.perf_counter() - began)  # the first imports orbax
 
     def is_due(self) -> bool:
         if isinstance(every := self.policy.every, int):
             unsaved = self.runner.progress.steps - self.saved_after.steps  # a path's waves each count from 0
             return unsaved >= every or (unsaved > 0 and self.runner.t % every == 0)
         return devices.agreed(time.perf_counter() > self.due, self.runner.layout.is_sharded)
-
-    def _likely_cost(self) -> float:
-        return size_in_bytes([group.carry for group in self.runner.groups]) / BYTES_PER_SECOND
 
     def _set_clock(self, cost: float) -> None:
         every = self.policy.every

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ class Progress(NamedTuple):
 
     chunks: int
     steps: int
+    seconds: float  # in those chunks, which leaves out compiling
 
 
 def drive(runner: Runner, hooks: Sequence[Hook], until: int | None = None) -> None:
@@ -78,7 +80,7 @@ class Runner:
         self.position: dict[str, Any] = {}  # what a loop around `drive` must find again in a checkpoint
         self.is_watched = debugging.is_watching(compiler.debugging)
         self.first_step = t
-        self.progress = Progress(0, 0)
+        self.progress = Progress(0, 0, 0.0)
         self.is_intact = True  # False while the carries are in the middle of a change
         self.spacing = first_spacing(job, self.end, options.record_every)
         self.history = History(row, layout.shape, self.every(t), averaged)
@@ -162,8 +164,9 @@ class Runner:
             self.groups = self._run(loops, self.groups, self.history, stop, ending)
             if not self.is_running:
                 stop = max(self.t, *(int(np.array(self.groups[i].carry.last.step).max()) for i in loops))
-            timed.pace = _next_pace(timed.pace, (stop - self.t) * len(loops), time.perf_counter() - began, sharers)
-            self.progress = Progress(self.progress.chunks + 1, self.progress.steps + stop - self.t)
+            taken = Progress(1, stop - self.t, time.perf_counter() - began)
+            timed.pace = _next_pace(timed.pace, taken.steps * len(loops), taken.seconds, sharers)
+            self.progress = Progress(*map(operator.add, self.progress, taken, strict=True))
             self.t = stop
             self.opens = False
         return True
