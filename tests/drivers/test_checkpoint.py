@@ -120,6 +120,7 @@ def test_another_sweep_is_refused(saved, tmp_path):
         swept(100, checkpoint=tmp_path, grid={"learning_rate": [1e-4, 1e-3, 0.02, 0.1, 0.5, 50.0]})
 
 
+@pytest.mark.slow
 def test_damage_is_refused_or_harmless(saved, tmp_path):
     def flip(path):
         data = bytearray(path.read_bytes())

@@ -91,6 +91,7 @@ def test_the_good_saves_stay_and_a_run_goes_on_from_them(tmp_path):
 
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("rate", [2.2, 3.0, 30.0])
+@pytest.mark.slow
 def test_a_run_that_blew_up_by_degrees_can_go_on_at_a_lower_rate(source, rate):
     result = minimize(squares, W0, jaxgd.gd(rate), steps=5000, throw=False, **SOURCES[source])
     assert result.status == Status.DIVERGED

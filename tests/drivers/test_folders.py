@@ -39,7 +39,8 @@ def saved_step(folder):
     return int(np.max(jaxgd.load(folder).steps)) if list(folder.glob("step_*")) else -1
 
 
-@pytest.mark.parametrize("job", [run, pytest.param(swept, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("job", [run, swept])
+@pytest.mark.slow
 def test_killed_at_random_moments(job, tmp_path):
     for delay in np.random.default_rng(0).uniform(0, 0.3, 3):
         before = saved_step(tmp_path)

@@ -129,6 +129,7 @@ def assert_as_released(result, key, **tolerance):
 
 
 @pytest.mark.parametrize("name", SCORED)
+@pytest.mark.slow
 def test_a_run_with_a_score_opens_whole_and_goes_on_as_it_was_released(name, tmp_path):
     folder = shutil.copytree(STORED.with_name("format_2") / f"scored_{name}", tmp_path / "copy")
     assert_as_released(jaxgd.load(folder), f"{name}/stored", rtol=0)
@@ -154,6 +155,7 @@ def test_a_sweep_of_format_2_gets_its_axes_back_in_order():
 
 
 @pytest.mark.parametrize("name", KEPT)
+@pytest.mark.slow
 def test_format_3_opens_whole_and_goes_on_to_the_same_iterates(name, tmp_path, first_steps):
     home = STORED.with_name("format_3")
     expected, folder = np.load(home / "expected.npz"), shutil.copytree(home / name, tmp_path / "copy")

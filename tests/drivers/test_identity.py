@@ -89,6 +89,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.slow
 def test_one_changed_number_is_another_run(place, tmp_path):
     call = PLACES[place]
     old, new = (

@@ -91,6 +91,7 @@ def test_raw_columns_match_cvxpy(name, dtype, as_problem):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_any_units_of_the_columns_give_the_minimum(name):
     rng = np.random.default_rng(NAMES.index(name))
     for seed in range(6):
@@ -191,6 +192,7 @@ def test_a_sweep_and_a_derivative_take_a_step_for_each_variable_too(x64):
     assert slopes[1] == pytest.approx(float(values[2] - values[0]) / 2e-6, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_redundant_variables_are_no_reason_to_warn():
     X, y, _ = table(0)
     twice = np.column_stack([X, X]) / np.tile(X.std(0), 2)
