@@ -105,6 +105,7 @@ def saved(tmp_path_factory):
         ({"steps": 50}, "already at step 100"),
     ],
 )
+@pytest.mark.slow
 def test_another_run_is_refused(saved, changes, cause):
     before = contents(saved)
     with pytest.raises(ValueError, match=f"{cause}.*left as it is"):
@@ -220,6 +221,7 @@ def test_a_result_goes_on_with_other_numbers_in_a_new_folder(saved, tmp_path):
 
 
 @pytest.mark.parametrize("job", [run, swept])
+@pytest.mark.slow
 def test_what_a_callback_stopped_goes_on_without_one(job, tmp_path):
     def stop(row):
         return row["step"] == {1e-4: 20, 0.1: 60}.get(row.get("hyperparams", {}).get("learning_rate"), 40)

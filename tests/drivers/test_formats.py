@@ -54,6 +54,7 @@ def test_it_opens_with_its_parameters_steps_and_history(name):
 @pytest.mark.parametrize(
     "stored", sorted(STORED.parent.glob("format_*/mid_*")), ids=lambda path: "/".join(path.parts[-2:])
 )
+@pytest.mark.slow
 def test_it_goes_on(stored, tmp_path, first_steps):
     name, folder = stored.name.removeprefix("mid_"), shutil.copytree(stored, tmp_path / "copy")
     before = jaxgd.load(folder, like=None if name in DEFAULT_METHODS else X0)
@@ -138,6 +139,7 @@ def test_a_run_with_a_score_opens_whole_and_goes_on_as_it_was_released(name, tmp
 
 
 @pytest.mark.parametrize("name", ["score", "folds"])
+@pytest.mark.slow
 def test_it_goes_on_alike_once_report_on_has_been_added(name, tmp_path):
     folder = shutil.copytree(STORED.with_name("format_2") / f"scored_{name}", tmp_path / "copy")
     result = SCORED[name](steps=SCORED_STEPS, checkpoint=folder, report_on=BATCHES["data"])

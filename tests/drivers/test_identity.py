@@ -172,6 +172,7 @@ UNSEEN = {
 
 
 @pytest.mark.parametrize("name", UNSEEN)
+@pytest.mark.slow
 def test_a_number_that_no_probe_sees_is_refused(name, tmp_path):
     call, old, new = UNSEEN[name]
     call(old, checkpoint=tmp_path)
@@ -206,6 +207,7 @@ def test_other_operations_on_the_same_numbers_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("objective", [penalised(0.3), penalised(X[0]), reading_table(TABLE), clipped_gradient(0.3)])
+@pytest.mark.slow
 def test_a_jit_around_the_loss_changes_nothing(objective, tmp_path):
     for steps, wrap in enumerate([lambda f: f, jax.jit, lambda f: jax.jit(jax.jit(f))], 1):
         run(wrap(objective), steps=steps, checkpoint=jaxgd.Checkpoint(tmp_path, keep=None))

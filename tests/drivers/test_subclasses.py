@@ -113,6 +113,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_a_changed_global_gives_the_fresh_answer(name):
     call, answer = CALLS[name]
     for number in (1.0, 3.0):

@@ -132,6 +132,7 @@ def test_a_stiff_variable_hides_no_other():
     [{"optimizer": jaxgd.nag(jaxgd.backtracking()), "prox": prox.simplex()}, {"prox": lambda x, _: prox.simplex()(x)}],
     ids=["a named optimizer", "a prox of the user's"],
 )
+@pytest.mark.slow
 def test_a_method_that_takes_one_step_for_all_says_so(options):
     with pytest.warns(jaxgd.ConvergenceWarning):
         assert minimize(stiff, np.full(3, 1 / 3), **options).status is not Status.CONVERGED
@@ -152,6 +153,7 @@ def test_a_tiny_penalty_still_counts(strength):
     assert is_completed or strength < 1e-3
 
 
+@pytest.mark.slow
 def test_a_curvature_that_fades_hides_no_gain():
     def free_energy(x, costs):
         return costs @ x + jnp.sum(x * jnp.log(x + 1e-30))
@@ -163,6 +165,7 @@ def test_a_curvature_that_fades_hides_no_gain():
         assert result.value == pytest.approx(-np.logaddexp.reduce(-costs), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_prox_need_not_be_convex():
     def two_largest(x, step):
         return jnp.where(jnp.abs(x) >= jnp.sort(jnp.abs(x))[-2], x, 0)
