@@ -18,7 +18,7 @@ from jaxgd.storage.folder import Folder
 # The layers, the rows and the steps.
 JOBS = {
     "small": ((64, 32, 10), 4096, 7_000_000),
-    "large": ((784, 4608, 4608, 10), 4096, 3500),
+    "large": ((784, 4608, 4608, 10), 4096, 6000),
     "much data": ((1000, 16, 10), 100_000, 1000),
 }
 

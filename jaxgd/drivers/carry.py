@@ -28,7 +28,7 @@ class Look(NamedTuple):
     """What the looks for a blow-up between a lane's checks have seen."""
 
     size: Scalar  # of the largest parameter, at the last look
-    sound_at: Scalar  # the last step at which there was no sign of one
+    sound_at: Scalar  # the last step at which a look or a check found no sign of one
 
 
 class Fallback(NamedTuple):

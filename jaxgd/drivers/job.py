@@ -153,7 +153,8 @@ class Job(Node):
         has_means, has_values = self.observers.has_batch_means, self.observers.has_batch_values
         zero = jnp.zeros((), real_dtype(x0))
         if not has_means:
-            return losses.first_log({"value": zero}, zero, self.block, False, True) if has_values else None
+            is_wanted = has_values or (self.source.random and self.has_fallback)  # which needs to see the losses
+            return losses.first_log({"value": zero}, zero, self.block, False, has_values) if is_wanted else None
         outputs, grad = objective.step_on(x0, objective.reporting)
         first = outputs.metrics | {"value": like(outputs.value + penalty(self.method.prox, x0), zero)}
         return losses.first_log(first, like(norm(grad), zero), self.block, True, has_values)
@@ -192,7 +193,7 @@ class Job(Node):
         params, model_state = self.solver(self.objective).point(carry.state)
         if self.source.random:  # its checks may be far apart
             last_loss = 0.0 if entries is None else entries["value"][block.offset + block.count - 1]
-            carry = fallback.look(carry, block.is_looked_at, block.t + block.count, (params, model_state), last_loss)
+            carry = fallback.look(carry, block.is_looked_at, block.t + block.count, params, last_loss)
         if (log := carry.log) is not None:
             log = log._replace(entries=entries, grad_norm=log.grad_norm if last_grad is None else norm(last_grad))
             log = losses.add_up(log, block.t - block.offset, block.t + block.count, block.is_complete, block.ends_row)
@@ -237,6 +238,7 @@ class Job(Node):
         is_finite = jnp.isfinite(largest(judged.params)) & self._has_value(judged, now.report.value, memory, moment)
         status = stopping.judge(memory, judged.value, is_finite, finding, moment.ending)
         checked = checked._replace(last=now, stopping=jnp.array(memory, carry.stopping.dtype), status=status)
+        checked = checked._replace(look=carry.look._replace(sound_at=moment.t))
         if carry.best is not None:
             checked = self._with_patience(checked, moment.every)
 

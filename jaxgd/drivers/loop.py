@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxgd._internals import with_vmap_rule
 from jaxgd._tree import Scalar, Tree, where
 from jaxgd.drivers import fallback
-from jaxgd.drivers.carry import Carry, Fallback
+from jaxgd.drivers.carry import Carry
 from jaxgd.drivers.job import Block, Job, Moment
 from jaxgd.drivers.rows import Row, remainder, slot, spacing_at, write_row
 from jaxgd.drivers.stopping import RUNNING
@@ -54,12 +54,21 @@ def advance(lanes: Any, carry: Carry, rows: Row, span: Span, fetched: Tree) -> t
         is_copy_next = jnp.any(fallback.is_due(carry))
         choice = jnp.where(is_check_next, 0, jnp.where(is_copy_next, 1, 2 + block_choice))
         count = jnp.where(is_check_next | is_copy_next, 0, block_count)
-        ways = [functools.partial(_check, lanes, span, t), functools.partial(_copy_state, lanes, t), *blocks]
+        ways = [functools.partial(_check, lanes, span, t), functools.partial(_copy_state, lanes), *blocks]
         carry, rows = jax.lax.switch(choice, ways, carry, rows)
-        return t + count, (count > 0) & span.needs_check(t + count), carry, rows
+        needs_check = span.needs_check(t + count) | _checks_for_fallback(lanes.first, t + count)
+        return t + count, (count > 0) & needs_check, carry, rows
 
     starts_with_check = (span.opens > 0) | ((span.t == span.stop) & (span.ending != RUNNING))
     return jax.lax.while_loop(goes_on, turn, (span.t, starts_with_check, carry, rows))[2:]
+
+
+def _checks_for_fallback(job: Job, t: jax.Array) -> Scalar:
+    """On all the rows a check costs about a step. So it takes the place of a look, however far apart the others are."""
+    if job.source.random or not job.has_fallback:
+        return False
+    blocks = 1 if jax.default_backend() == "cpu" else max(fallback.MOST_LOST // job.block, 1)
+    return remainder(t, blocks * job.block) == 0
 
 
 def _check(lanes: Any, span: Span, t: jax.Array, carry: Carry, rows: Row) -> tuple[Carry, Row]:
@@ -69,11 +78,11 @@ def _check(lanes: Any, span: Span, t: jax.Array, carry: Carry, rows: Row) -> tup
     return carry, lanes.map(lambda _, rows, row: write_row(rows, row, index), rows, row)
 
 
-def _copy_state(lanes: Any, t: jax.Array, carry: Carry, rows: Row) -> tuple[Carry, Row]:
-    def lane(_: Job, carry: Carry) -> Fallback:
-        return _if_mapped_where(fallback.is_due(carry), Fallback(t, carry.state), carry.fallback)
-
-    return carry._replace(fallback=carry.fallback and lanes.map(lane, carry)), rows
+def _copy_state(lanes: Any, carry: Carry, rows: Row) -> tuple[Carry, Row]:
+    if carry.fallback is None:
+        return carry, rows
+    copy, look = lanes.map(lambda job, carry: fallback.renewed(job.solver(job.objective), carry), carry)
+    return carry._replace(fallback=copy, look=look), rows
 
 
 def _next_block(lanes: Any, span: Span, t: jax.Array, fetched: Tree) -> tuple[Scalar, Scalar, list[Any]]:

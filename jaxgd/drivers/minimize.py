@@ -12,7 +12,7 @@ import optax
 
 from jaxgd._internals import under_trace
 from jaxgd._tree import Scalar, Tree
-from jaxgd.drivers import losses, single, stopping
+from jaxgd.drivers import single, stopping
 from jaxgd.drivers.arguments import Settings, resolve
 from jaxgd.drivers.carry import Carry
 from jaxgd.drivers.checkpoint import resume
@@ -141,7 +141,7 @@ def minimize(
 
         if result.status == Status.DIVERGED and throw:
             was_stored = checkpoint is not None and runner.progress.chunks == 0
-            raise divergence(result, losses.first_not_finite(runner.groups[0].carry.log), was_stored)
+            raise divergence(result, single.first_bad_step(runner, result), was_stored)
         if result.status in (Status.OUT_OF_STEPS, Status.STALLED) and options.to_minimum:
             warnings.warn(_shortfall(job, runner.groups[0].carry, result), ConvergenceWarning, stacklevel=2)
     return result

@@ -33,7 +33,7 @@ def planned(compiler: Compiler, job: Job, start: Start, options: Options) -> Job
         return _with_blocks(job, spacing, longest, options)
     packed = Packed(job)
     forward = compiler.describe(_forward, packed, start.params, start.model_state)
-    if job.source.random and jax.default_backend() == "cpu":
+    if job.has_fallback and jax.default_backend() == "cpu":
         batch_work = forward.work * (1 if job.observers.has_batch_means else _share_of_batch(job))
         longest = min(longest, max(2 ** int(math.log2(BLOCK_WORK / max(batch_work, 1))), LEAST_SPACING))
         if batch_work > CHEAP_WORK:

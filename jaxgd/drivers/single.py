@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._internals import is_tracer
-from jaxgd._tree import Scalar, Tree, load_keys
+from jaxgd._tree import Scalar, Tree, like, load_keys
 from jaxgd._user_code import reveal
-from jaxgd.drivers import losses, stopping
+from jaxgd.drivers import fallback, losses, stopping
 from jaxgd.drivers.carry import Carry, Snapshot
 from jaxgd.drivers.host import devices
 from jaxgd.drivers.host import runner as runners
@@ -24,7 +24,7 @@ from jaxgd.drivers.rows import Row
 from jaxgd.drivers.start import Start
 from jaxgd.drivers.stopping import Status
 from jaxgd.solvers.base import Report
-from jaxgd.storage.names import Record, fitted
+from jaxgd.storage.names import Record, by_name, fitted
 from jaxgd.tracing.calls import Packed
 from jaxgd.tracing.compile import Compiler
 
@@ -122,8 +122,7 @@ def continuation(compiler: Compiler, job: Packed, earlier: Result, start: Start,
             raise ValueError(f"{column} must keep its shape {old.shape[1:]} of the Result x0; got {now.shape}")
     template = compiler.describe(runners.start, job, start.params, start.model_state).shapes
     state = fitted(earlier.state, template.state)
-    is_of_older_method = isinstance(earlier.state, Record) and job.job.method.optimizer is None
-    if state is None and is_of_older_method:  # the default one has changed since this was stored
+    if state is None and job.job.method.optimizer is None and _is_of_stored_default(earlier.state):
         state = compiler.run(runners.start, job, start.params, start.model_state).state
     if state is None:
         raise ValueError(
@@ -132,6 +131,14 @@ def continuation(compiler: Compiler, job: Packed, earlier: Result, start: Start,
         )
     first_row = earlier.history["value"][0], earlier.history["grad_norm"][0]
     return state, start.params, first_row, None if template.best is None else _best_of(earlier, start)
+
+
+def _is_of_stored_default(state: Tree) -> bool:
+    """Whether a default method stored this state. One that has changed since starts again from its parameters."""
+    if not isinstance(state, Record):
+        return False
+    is_fista = {("opt_state", "theta"), ("opt_state", "search", "trial")} <= by_name(state).keys()  # as in 0.2.0
+    return is_fista or state._type_name not in ("OptaxState", "SvrgState")
 
 
 def _best_of(earlier: Result, start: Start) -> Snapshot:
@@ -170,3 +177,26 @@ def eager_result(job: Job, earlier: Result | None, groups: list[Group], history:
     result = result_of(job, carry, history.final(np.asarray(steps)), steps, Status(int(carry.status)), evaluations)
     log = None if result.status == Status.DIVERGED else carry.log  # which would hold the losses of the blow-up
     return result.replace(_log=log, **losses.batch_values([carry.log], lambda parts: parts[0]))
+
+
+def first_bad_step(runner: Runner, result: Result) -> int | None:
+    """The first step of a diverged run whose loss was not finite, if there was one."""
+    job = runner.layout.job
+    (group,) = runner.groups
+    if job.source.random or not job.has_fallback:
+        return losses.first_not_finite(group.carry.log)
+    stop = min(runner.end, result.steps + fallback.MOST_LOST)
+    step = int(runner.compiler.run(_replay, group.lanes, result.state, np.int32(result.steps), np.int32(stop)))
+    return step if step <= stop else None
+
+
+def _replay(job: Job, state: Tree, t: jax.Array, stop: jax.Array) -> jax.Array:
+    """A run on all its rows logs no losses. So take its steps again, until one is not finite or is past `stop`."""
+
+    def goes_on(now: tuple[Tree, jax.Array]) -> jax.Array:
+        return (now[1] <= stop) & jnp.isfinite(job.value(*job.solver().point(now[0])))
+
+    def step(now: tuple[Tree, jax.Array]) -> tuple[Tree, jax.Array]:
+        return like(job.step(*now, None), state), now[1] + 1
+
+    return jax.lax.while_loop(goes_on, step, (state, t))[1]

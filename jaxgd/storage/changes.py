@@ -4,9 +4,12 @@ Two sums of its words, a plain one and one weighted by place, locate a single ch
 value, as the syndromes of an error-correcting code do.
 """
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -26,23 +29,40 @@ class Change(NamedTuple):
 def summary(x: Any) -> Summary:
     """What JSON can hold of an array of numbers."""
     figures = {"shape": list(x.shape), "dtype": x.dtype.name, "digest": digest(x)}
-    if not is_on_host(x):
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         return figures
-    x = np.asarray(x)
-    plain = weighted = np.zeros(words_of(x).shape[-1], np.uint64)
+    plain = weighted = np.zeros(words_of(np.zeros(1, x.dtype)).shape[-1], np.uint64)
     total = 0.0
-    for first, piece in _pieces(x):
+    for places, piece in _pieces(x):
         words = words_of(piece).astype(np.uint64)
         plain = plain + words.sum(0)
-        weighted = weighted + np.arange(first, first + len(piece), dtype=np.uint64) @ words
+        weighted = weighted + places @ words
         with np.errstate(all="ignore"):
             total += float(piece.real.astype(float).sum())
     return figures | {"sums": [plain.tolist(), weighted.tolist()], "mean": f"{total / max(x.size, 1):.7g}"}
 
 
-def _pieces(x: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    flat = x.reshape(-1) if x.flags.c_contiguous else x.flat
-    return ((first, flat[first : first + PIECE]) for first in range(0, x.size, PIECE))
+def _pieces(x: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The entries, a few at a time, with their places in the flattened array. No shard is copied whole."""
+    shards = {(0,) * x.ndim: x}
+    if isinstance(x, jax.Array):
+        shards = {tuple(span.start or 0 for span in shard.index): shard.data for shard in x.addressable_shards}
+    strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+    for corner, shard in shards.items():
+        shard = np.asarray(shard) if is_on_host(shard) else shard
+        for tile in _tiles(shard.shape):
+            indices = [first + np.arange(span.start, span.stop) for first, span in zip(corner, tile, strict=True)]
+            places = sum(index * stride for index, stride in zip(np.ix_(*indices), strides, strict=True))
+            yield np.ravel(places).astype(np.uint64), np.ravel(np.asarray(shard[tile]))
+
+
+def _tiles(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+    """Slices of at most `PIECE` entries that cover an array."""
+    along_axes = []
+    for axis, length in enumerate(shape):
+        step = max(PIECE // max(math.prod(shape[axis + 1 :]), 1), 1)
+        along_axes.append([slice(first, min(first + step, length)) for first in range(0, length, step)])
+    return itertools.product(*along_axes)
 
 
 def one_change(old: Summary, new: Summary, x: Any) -> Change | None:

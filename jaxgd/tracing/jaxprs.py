@@ -20,6 +20,10 @@ COUNTS = (
     *("y", "length", "k", "axis", "axes", "start_indices", "limit_indices", "strides", "slice_sizes"),
     *("padding_config", "window_dimensions", "window_strides"),
 )
+NUMBER = "a number"  # stands for each literal and captured array, in a digest of operations
+CALLS = "jit", "remat2", "closed_call"
+IDENTITIES = "convert_element_type", "copy", "device_put", "name", "reshard", "sharding_constraint"
+COMMUTATIVE = "add", "mul", "max", "min", "and", "or"
 
 
 class UnknownComputationError(Exception):
@@ -149,6 +153,43 @@ def _numbers_of_rule(equation: Any) -> list[Any]:
         rule = _internals.rule(equation)
         return list(numbers(rule.jaxpr, rule.captured, with_rules=False))  # it may call its own function
     return []
+
+
+def operations(jaxpr: Any, captured: int) -> str:
+    """A digest of the operations that lead to a computation's outputs, which is the same in every process.
+
+    It leaves out the numbers, among them the first `captured` inputs, and whatever changes no value: a `jax.jit`, a
+    `jax.checkpoint`, a print, a sharding, the order of the statements.
+    """
+    inputs = len(jaxpr.constvars) + len(jaxpr.invars)
+    return _digest(_terms_of(jaxpr, [NUMBER] * captured + [f"input {i}" for i in range(inputs - captured)]))
+
+
+def _terms_of(jaxpr: Any, inputs: list[str]) -> list[str]:
+    """For each output, a digest of its expression in the last of the inputs."""
+    terms = dict(zip(reversed([*jaxpr.constvars, *jaxpr.invars]), reversed(inputs), strict=False))
+
+    def term(atom: Any) -> str:
+        return NUMBER if _internals.is_literal(atom) else terms.get(atom, NUMBER)
+
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        operands = [term(atom) for atom in equation.invars]
+        bodies = _internals.inner_jaxprs(equation)
+        if name in IDENTITIES:
+            outputs = operands
+        elif name in CALLS:
+            outputs = _terms_of(bodies[0], operands)
+        else:
+            inner = [operations(body, len(body.consts)) for body in bodies]
+            whole = _digest([name, *inner, *(sorted(operands) if name in COMMUTATIVE else operands)])
+            outputs = [f"{whole}[{i}]" for i in range(len(equation.outvars))]
+        terms.update(zip(equation.outvars, outputs, strict=False))
+    return [term(atom) for atom in jaxpr.outvars]
+
+
+def _digest(words: list[str]) -> str:
+    return hashlib.sha256(repr(words).encode()).hexdigest()[:16]
 
 
 def footprint(jaxpr: Any) -> int:

@@ -1,11 +1,13 @@
 """Checks that need several devices, which must be set up before JAX starts. `test_devices.py` runs this file."""
 
+import re
 import sys
 import tempfile
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -107,12 +109,22 @@ def state_is_sharded_as_the_parameters(mesh):
     assert all(x.sharding.is_equivalent_to(x0[0].sharding, 1) for x in buffers)
 
 
+def a_refusal_names_the_entry_of_a_sharded_array(mesh):
+    changed = X.copy()
+    changed[137, 2] = 0.25
+    with tempfile.TemporaryDirectory() as folder:
+        run((shard(X, mesh, "x"), shard(Y, mesh, "x")), checkpoint=folder)
+        with pytest.raises(ValueError, match=re.escape(f"had {X[137, 2]!s} at [137, 2], and has 0.25")):
+            run((shard(changed, mesh, "x"), shard(Y, mesh, "x")), checkpoint=folder)
+
+
 def four_devices(kind):
     jax.config.update("jax_num_cpu_devices", 4)
     mesh = jax.make_mesh((4,), ("x",), (AxisType[kind],))
     data_stays_sharded(mesh)
     state_is_sharded_as_the_parameters(mesh)
     reports_in_pieces_take_sharded_rows(mesh)
+    a_refusal_names_the_entry_of_a_sharded_array(mesh)
     if kind == "Auto":
         sweep_uses_every_device()
         closures_go_where_their_lanes_do()

@@ -1,5 +1,7 @@
 """A run that diverges returns, and saves, its last finite state."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -127,3 +129,36 @@ def test_a_start_that_is_not_finite_leaves_the_folder_free(tmp_path):
     with pytest.raises(DivergedError, match="not finite at x0"):
         minimize(jnp.log, -1.0, jaxgd.gd(0.1), steps=3, checkpoint=tmp_path)
     assert minimize(jnp.log, 9.0, jaxgd.gd(0.1), steps=3, checkpoint=tmp_path).steps == 3
+
+
+@pytest.mark.parametrize("source", [*SOURCES, "an iterator", "rows that are asked for"])
+def test_the_error_names_the_step(source):
+    options = SOURCES | {
+        "an iterator": {"data": itertools.repeat((X[:8], Y[:8]))},
+        "rows that are asked for": SOURCES["minibatches"] | {"record_every": 500},
+    }
+    with pytest.raises(DivergedError, match="diverged at step 701"):
+        minimize(squares, W0, poisoned_at(700), steps=2000, **options[source])
+
+
+def test_a_long_run_on_all_its_rows_loses_at_most_a_block():
+    result = minimize(squares, W0, poisoned_at(524_000), data=(X[:8], Y[:8]), steps=10**6, throw=False)
+    assert 524_000 - 1024 <= result.steps <= 524_000
+
+
+@pytest.mark.parametrize("source", ["minibatches", "all the rows"])
+def test_a_moment_that_overflowed_is_not_kept(source, tmp_path):
+    spike = optax.scale_by_schedule(lambda t: jnp.where(t == 300, 1e30, 1.0))  # its square is inf, and Adam's step 0
+    optimizer = optax.chain(spike, poisoned_at(900))
+    result = minimize(squares, W0, optimizer, steps=2000, throw=False, checkpoint=tmp_path, **SOURCES[source])
+    assert 200 < result.steps <= 300
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(result.state))
+    assert_same(jaxgd.load(tmp_path), result)
+
+
+def test_a_state_that_starts_at_inf_is_not_spoilt():
+    def objective(w, batch, *, model_state):
+        return squares(w, batch), model_state
+
+    options = SOURCES["minibatches"] | {"steps": 2000, "throw": False, "model_state": np.array([0, -np.inf])}
+    assert minimize(objective, W0, poisoned_at(900), **options).steps == 768

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jaxgd
@@ -177,3 +178,9 @@ def test_a_run_of_an_older_default_method_starts_again_from_its_parameters(tmp_p
     for result in (from_result, resumed):
         assert result.steps == 100
         np.testing.assert_allclose(flat(result), flat(minimize(loss, X0, **options)), atol=1e-4)
+
+
+def test_a_stored_run_of_a_named_optimizer_is_not_taken_for_the_default_methods(tmp_path):
+    minimize(loss, X0, optax.adam(0.1), data=BATCHES["data"], steps=3).save(tmp_path)
+    with pytest.raises(ValueError, match="Result of another optimizer"):
+        minimize(loss, jaxgd.load(tmp_path), data=BATCHES["data"])

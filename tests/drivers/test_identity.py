@@ -13,6 +13,7 @@ import pytest
 
 import jaxgd
 from jaxgd import minimize, problems, prox, schedules, sweep
+from jaxgd.storage import changes
 from tests.drivers.common import DATA, W0, X, Y, assert_same, compiles_nothing, squares
 from tests.drivers.test_checkpoint import contents
 from tests.drivers.test_subclasses import KNOBS, Ceiling, Shifted
@@ -200,10 +201,37 @@ def test_the_probes_give_the_objective_whole_batches(tmp_path):
     assert_same(run(hardest_pairs, batch_size=100, checkpoint=tmp_path), run(hardest_pairs, batch_size=100))
 
 
-def test_other_operations_on_the_same_numbers_are_refused(tmp_path):
-    run(lambda w, batch: squares(w, batch) + 0.5 * jnp.sum(jnp.sin(w)), checkpoint=tmp_path)
-    with pytest.raises(ValueError, match="differs in its objective"):
-        run(lambda w, batch: squares(w, batch) + 0.5 * jnp.sum(jnp.tanh(w)), checkpoint=tmp_path)
+def beyond(w):
+    """0 wherever a probe looks."""
+    return jax.nn.relu(w - 99)
+
+
+def with_term(term):
+    return {"objective": lambda w, batch: squares(w, batch) + term(w)}
+
+
+@pytest.mark.parametrize(
+    ("part", "old", "new"),
+    [
+        ("objective", with_term(lambda w: jnp.sum(beyond(w))), with_term(lambda w: jnp.max(beyond(w)))),
+        ("objective", with_term(lambda w: jnp.sum(beyond(w) * w)), with_term(lambda w: jnp.sum(w) * beyond(w).sum())),
+        ("prox", {"prox": lambda w, step: w - beyond(w)}, {"prox": lambda w, step: w + beyond(w)}),
+    ],
+)
+def test_other_operations_on_the_same_numbers_are_refused(part, old, new, tmp_path):
+    run(**old, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match=f"differs in its {part}"):
+        run(**new, checkpoint=tmp_path)
+
+
+def test_what_changes_no_value_is_the_same_run(tmp_path):
+    def tidied(w, batch):
+        jax.debug.callback(lambda _: None, w)
+        fit = jax.checkpoint(squares)(w, batch)
+        return jnp.sum(jnp.abs(w)) + fit
+
+    first = run(**with_term(lambda w: jnp.sum(jnp.abs(w))), checkpoint=tmp_path)
+    assert_same(run(tidied, checkpoint=tmp_path), first)
 
 
 @pytest.mark.parametrize("objective", [penalised(0.3), penalised(X[0]), reading_table(TABLE), clipped_gradient(0.3)])
@@ -226,3 +254,13 @@ def test_after_an_upgrade_the_probes_the_fields_and_the_digests_decide(tmp_path,
     for change in ({"literal": 0.5}, {"table": holding(TABLE[0, 0] + 1e-6, TABLE, 0)}, {"rate": 0.10000001}):
         with pytest.raises(ValueError, match="another run"):
             call(**change)
+
+
+@pytest.mark.parametrize("shape", [(200_000,), (3, 70_000), (2, 300, 301), (70_000, 3)])
+def test_one_changed_entry_of_a_large_array_is_found(shape):
+    rng = np.random.default_rng(0)
+    old = rng.normal(size=shape).astype(np.float32)
+    place = rng.integers(old.size)
+    new = np.asfortranarray(holding(7, old, place))
+    change = changes.one_change(changes.summary(jnp.asarray(old)), changes.summary(new), new)
+    assert change == (np.unravel_index(place, shape), old.flat[place], 7)

@@ -15,6 +15,7 @@ from jaxgd._user_code import is_array
 from jaxgd.drivers.checkpoint import numbers, probes
 from jaxgd.drivers.checkpoint.call import Call
 from jaxgd.storage import changes
+from jaxgd.tracing import jaxprs
 from jaxgd.tracing.compile import Compiler
 from jaxgd.tracing.jaxprs import SMALL_BYTES
 
@@ -32,10 +33,15 @@ class Identity:
         self.call = call
         self.counts = probes.counts_over(steps, call.specimens[0].params)
         self.probes = self._probes_at(self.counts)
+        traces = numbers.traces_of(compiler, call.specimens)
+        self.operations = {
+            part: [jaxprs.operations(trace.jaxpr, len(trace.captured)) for trace in of_part]
+            for part, of_part in traces.items()
+        }
         self.numbers = {  # held, so that no two of its arrays can share an `id`
             "arguments": numbers.in_arguments(call),
             "start": numbers.in_start(call),
-            "traces": numbers.in_traces(compiler, call.specimens),
+            "traces": numbers.in_traces(traces),
         }
         self.summaries: dict[int, changes.Summary] = {}  # of the arrays among those numbers, by their `id`
         self.arrays: dict[str, Any] = {}  # the same arrays, by their digests
@@ -47,7 +53,8 @@ class Identity:
     @functools.cached_property
     def stored(self) -> dict[str, Any]:
         """What JSON keeps of it."""
-        return self.written | {"versions": _versions(), "counts": self.counts, "probes": self.probes.figures()}
+        probed = {"counts": self.counts, "probes": self.probes.figures()}
+        return self.written | probed | {"operations": self.operations, "versions": _versions()}
 
     def _probes_at(self, counts: list[int]) -> probes.Probes:
         return probes.Probes(self.compiler, self.call.specimens, counts, probes.on_some_rows)
@@ -79,6 +86,9 @@ class Identity:
             lists = entries, now["traces"][part]
             if said := self._changes(part, *(map(_data_among, lists) if is_upgraded else lists)):
                 found.setdefault(part, said)
+        for part, digests in old.get("operations", {}).items():
+            if not is_upgraded and digests != self.operations[part]:
+                found.setdefault(part, ["it does other operations on the same numbers"])
         if said := self._changes_of_start(old["start"]["x0"]):
             found["x0"] = said
         figures = now["probes"] if old["counts"] == now["counts"] else self._probes_at(old["counts"]).figures()

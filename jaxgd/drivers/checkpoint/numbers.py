@@ -3,6 +3,7 @@
 Each function here gives the parts of a call by name, and each part is a list of (name, value). Saves hold these names.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -26,7 +27,7 @@ from jaxgd.problems.linear.model import LinearModel
 from jaxgd.prox import penalty
 from jaxgd.storage.names import name_of
 from jaxgd.tracing import jaxprs
-from jaxgd.tracing.calls import Packed
+from jaxgd.tracing.calls import Packed, Trace
 from jaxgd.tracing.compile import Compiler
 
 type Parts = dict[str, list[tuple[str, Any]]]
@@ -116,21 +117,25 @@ def _fields(node: Node) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if not is_default(name, value)}
 
 
-def in_traces(compiler: Compiler, specimens: list[Specimen]) -> Parts:
-    """The literals and the captured arrays of the user's code, in the order in which it uses them."""
-    parts: Parts = {}
+def traces_of(compiler: Compiler, specimens: list[Specimen]) -> dict[str, list[Trace]]:
+    """The calls to the user's code that each part makes."""
+    parts: dict[str, list[Trace]] = collections.defaultdict(list)
     for lanes, params, model_state in specimens:
         # The optimizer's factory would show in every part.
         without_factory = Packed(lanes.replace(recipe=None) if isinstance(lanes, Lanes) else lanes)
-        traces = {
-            name: compiler.traces_in(_in_each_lane, without_factory, Partial(use), params, model_state)
-            for name, use in _USES.items()
-        }
-        traces["optimizer"] = compiler.traces_in(probes.updates, Packed(lanes), params, np.zeros(1, np.int32))
-        for name, of_part in traces.items():
-            found = (x for trace in of_part for x in jaxprs.numbers(trace.jaxpr, trace.captured))
-            parts.setdefault(name, []).extend(("captured" if x.ndim else "literal", x) for x in found)
+        for name, use in _USES.items():
+            parts[name] += compiler.traces_in(_in_each_lane, without_factory, Partial(use), params, model_state)
+        parts["optimizer"] += compiler.traces_in(probes.updates, Packed(lanes), params, np.zeros(1, np.int32))
     return parts
+
+
+def in_traces(traces: dict[str, list[Trace]]) -> Parts:
+    """The literals and the captured arrays of the user's code, in the order in which it uses them."""
+
+    def numbers(trace: Trace) -> list[tuple[str, Any]]:
+        return [("captured" if x.ndim else "literal", x) for x in jaxprs.numbers(trace.jaxpr, trace.captured)]
+
+    return {part: [entry for trace in of_part for entry in numbers(trace)] for part, of_part in traces.items()}
 
 
 def _in_each_lane(lanes: Any, use: Callable[..., Tree], params: Tree, model_state: Tree) -> Tree:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgd._tree import Tree
 from jaxgd.drivers import losses, stopping
-from jaxgd.drivers.carry import Carry, Snapshot
+from jaxgd.drivers.carry import Carry, Fallback, Snapshot
 from jaxgd.drivers.checkpoint import stopped
 from jaxgd.drivers.checkpoint.call import Call
 from jaxgd.drivers.checkpoint.identity import Identity
@@ -63,6 +63,7 @@ def go_on_from(folder: Folder, save: Save, runner: Runner, identity: Identity) -
         runner.go_to(saved.step, saved.history, saved.every, saved.position)
         templates = runner.carries()
         carries = _with_logs(runner, saved, _filled(runner, saved, templates))
+        carries = [_with_fallback(runner, *pair) for pair in zip(carries, saved.carries, strict=True)]
     except AnotherRunError as error:
         raise folder.refusal(str(error)) from None
     if saved.needs_scores:
@@ -101,6 +102,18 @@ def _placed_like(x: Any, template: Any) -> Any:
     return devices.beside(x, template) if isinstance(template, jax.Array) else x
 
 
+def _steps_of(runner: Runner, carry: Carry) -> np.ndarray:
+    """The step at which each lane stands."""
+    return np.where(np.asarray(carry.status) == RUNNING, runner.t, np.asarray(carry.last.step)).astype(np.int32)
+
+
+def _with_fallback(runner: Runner, carry: Carry, stored: dict[str, Tree]) -> Carry:
+    """A save that holds no copy of a lane's state leaves that to be the state itself."""
+    if carry.fallback is None or stored.get("fallback") is not None:
+        return carry
+    return carry._replace(fallback=Fallback(_steps_of(runner, carry), jax.tree.map(np.array, carry.state)))
+
+
 def _with_logs(runner: Runner, saved: SavedRun, carries: list[Carry]) -> list[Carry]:
     """The carries with their means so far."""
     parts = runner.layout.by_family((runner.history.rows_at(runner.t), saved.batch_values))
@@ -108,7 +121,7 @@ def _with_logs(runner: Runner, saved: SavedRun, carries: list[Carry]) -> list[Ca
     def with_log(carry: Carry, stored: dict[str, Tree], part: Tree) -> Carry:
         if carry.log is None:
             return carry
-        step = np.where(np.asarray(carry.status) == RUNNING, runner.t, np.asarray(carry.last.step))
+        step = _steps_of(runner, carry)
         since = runner.history.row_before(step)
         last_row, curve = part
         log = losses.resumed(stored.get("log"), carry.log, step, since, last_row, saved.batch_steps, curve)

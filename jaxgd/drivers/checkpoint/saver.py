@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd.batches.arrays import size_in_bytes
-from jaxgd.drivers import stopping
+from jaxgd.drivers import fallback, stopping
 from jaxgd.drivers.carry import Carry
 from jaxgd.drivers.checkpoint import resume
 from jaxgd.drivers.checkpoint.call import Call
@@ -122,8 +122,6 @@ def _has_diverged(result: Result) -> bool:
 
 def _stored(carry: Carry) -> Carry:
     """The stopping state goes by the names of its fields. A fallback that is about to be replaced is left out."""
-    if carry.fallback is not None:
-        sound_at = np.maximum(np.asarray(carry.last.step), np.asarray(carry.look.sound_at))
-        is_needed = (np.asarray(carry.status) == RUNNING) & (sound_at <= np.asarray(carry.fallback.step))
-        carry = carry._replace(fallback=carry.fallback if is_needed.any() else None)
+    if not np.any((carry.status == RUNNING) & np.logical_not(fallback.is_due(carry))):
+        carry = carry._replace(fallback=None)
     return carry._replace(stopping=stopping.on_host(carry.stopping)._asdict())
