@@ -226,13 +226,16 @@ class Job(Node):
         memory = stopping.with_start(StoppingState(*carry.stopping), judged)
         old = checked = carry._replace(state=None, log=None, recent=None, fallback=None)
         finding = Finding(converged=False, stalled=False)
+        better_state = None
         if self.goal.to_minimum:
             # Only these checks may meet the goal, so that recording changes no run.
             is_last = moment.ending != RUNNING
             is_decisive = jnp.where(moment.is_scheduled, moment.t > carry.last.step, is_last)
             goal = self.goal
             check = Check(moment.t, carry.last.report, now.report, is_decisive, is_last, goal.tol, goal.spacing)
-            memory, finding = where(is_decisive, solver.examine(carry.state, memory, check), (memory, finding))
+            examined, found = solver.examine(carry.state, memory, check)
+            memory, finding = where(is_decisive, (examined, found._replace(state=None)), (memory, finding))
+            better_state = found.state
             checked = checked._replace(evaluations=carry.evaluations + is_decisive * solver.traits.report_evaluations)
 
         is_finite = jnp.isfinite(largest(judged.params)) & self._has_value(judged, now.report.value, memory, moment)
@@ -247,8 +250,9 @@ class Job(Node):
         new = where(is_accepted, like(checked, old), old)
         status = like(jnp.where(is_running, checked.status, carry.status), carry.status)
         row = self.row(now._replace(step=jnp.where(is_accepted, now.step, -1)), metrics)
-        untouched = {"state": carry.state, "log": carry.log, "recent": carry.recent, "fallback": carry.fallback}
-        return new._replace(status=status, **untouched), row
+        state = carry.state if better_state is None else where(status == RUNNING, better_state, carry.state)
+        untouched = {"log": carry.log, "recent": carry.recent, "fallback": carry.fallback}
+        return new._replace(state=state, status=status, **untouched), row
 
     def _snapshot(self, solver: Solver, carry: Carry, t: Scalar) -> tuple[Snapshot, Row]:
         """The lane now, and its metrics."""

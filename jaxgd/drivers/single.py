@@ -24,7 +24,8 @@ from jaxgd.drivers.rows import Row
 from jaxgd.drivers.start import Start
 from jaxgd.drivers.stopping import Status
 from jaxgd.solvers.base import Report
-from jaxgd.storage.names import Record, by_name, fitted
+from jaxgd.solvers.default import DefaultState
+from jaxgd.storage.names import Record, by_name, carried_over, fitted
 from jaxgd.tracing.calls import Packed
 from jaxgd.tracing.compile import Compiler
 
@@ -124,6 +125,8 @@ def continuation(compiler: Compiler, job: Packed, earlier: Result, start: Start,
     state = fitted(earlier.state, template.state)
     if state is None and job.job.method.optimizer is None and _is_of_stored_default(earlier.state):
         state = compiler.run(runners.start, job, start.params, start.model_state).state
+        if isinstance(state, DefaultState):
+            state = carried_over(earlier.state, state) or state
     if state is None:
         raise ValueError(
             "x0 is a Result of another optimizer, prox or shape of problem, so its run cannot go on: "

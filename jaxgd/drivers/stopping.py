@@ -9,7 +9,7 @@ import numpy as np
 from jaxgd._tree import Node, Scalar, Tree, norm, static
 from jaxgd.prox import ProxFn, penalty
 from jaxgd.solvers.base import Finding, Report, StoppingState
-from jaxgd.solvers.landscape import on_mesh_of
+from jaxgd.solvers.flattened import on_mesh_of
 from jaxgd.solvers.objective import Objective
 
 RUNNING = -1

@@ -47,6 +47,8 @@ class StoppingState(NamedTuple):
     examine_at: Scalar = 0  # the first step at which the curvature may be examined again
     gain: Scalar = np.inf  # the decrease that it predicted when it last was
     evaluations: Scalar = 0  # that examining has taken
+    obstacle: Scalar = 0  # that the last verdict named,
+    culprit: Scalar = 0  # and the variable that it concerns
 
 
 class Check(NamedTuple):
@@ -66,6 +68,7 @@ class Finding(NamedTuple):
 
     converged: Scalar
     stalled: Scalar
+    state: Tree = None  # to go on from, if examining may find a better one
 
 
 class Traits(NamedTuple):

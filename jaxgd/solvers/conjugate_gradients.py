@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxgd._tree import Scalar, Tree, dot, where
 
-Linear = Callable[[Tree], Tree]
+type Linear = Callable[[Tree], Tree]
 
 
 class Solution(NamedTuple):
@@ -16,6 +16,8 @@ class Solution(NamedTuple):
     gain: jax.Array  # <b, x> / 2: how far the quadratic <x, A x> / 2 - <b, x> has fallen from x = 0
     solved: jax.Array  # whether the residual met its tolerance, with positive curvature all the way
     products: jax.Array  # with A
+    direction: Tree  # the last p, if its curvature was not positive;
+    curvature: jax.Array  # and the last <p, A p>
 
 
 class _Iterate(NamedTuple):
@@ -24,7 +26,7 @@ class _Iterate(NamedTuple):
     direction: Tree
     square: jax.Array  # <r, M r>
     gain: jax.Array
-    convex: jax.Array
+    curvature: jax.Array
     products: jax.Array
 
 
@@ -44,7 +46,7 @@ def conjugate_gradients(
     target = rtol**2 * square
 
     def going(it: _Iterate) -> jax.Array:
-        return it.convex & (it.square > target) & (it.products < max_products)
+        return (it.curvature > 0) & (it.square > target) & (it.products < max_products)
 
     def advance(it: _Iterate) -> _Iterate:
         product = apply(it.direction)
@@ -55,13 +57,14 @@ def conjugate_gradients(
         residual = where(convex, _add(it.residual, -alpha, product), it.residual)
         preconditioned = precondition(residual)
         square = dot(residual, preconditioned)
-        direction = _add(preconditioned, square / it.square, it.direction)
-        return _Iterate(x, residual, direction, square, it.gain + alpha * it.square / 2, convex, it.products + 1)
+        direction = where(convex, _add(preconditioned, square / it.square, it.direction), it.direction)
+        return _Iterate(x, residual, direction, square, it.gain + alpha * it.square / 2, curvature, it.products + 1)
 
     zeros = jax.tree.map(jnp.zeros_like, b)
-    first = _Iterate(zeros, b, direction, square, jnp.zeros_like(square), jnp.array(True), jnp.int32(0))
+    first = _Iterate(zeros, b, direction, square, jnp.zeros_like(square), jnp.ones_like(square), jnp.int32(0))
     last = jax.lax.while_loop(going, advance, first)
-    return Solution(last.x, last.gain, last.convex & (last.square <= target), last.products)
+    solved = (last.curvature > 0) & (last.square <= target)
+    return Solution(last.x, last.gain, solved, last.products, last.direction, last.curvature)
 
 
 def _add(x: Tree, factor: jax.Array, y: Tree) -> Tree:

@@ -60,11 +60,11 @@ class ConvergingSolver(Solver):
 
     def ends_at_minimum(
         self, state: Tree, memory: StoppingState, check: Check, trend: Trend
-    ) -> tuple[StoppingState, Scalar]:
+    ) -> tuple[StoppingState, Finding]:
         """`is_minimum` at a check. A solver for which that is costly chooses its moments."""
-        return memory, self.is_minimum(state, memory, check.now)
+        return memory, Finding(self.is_minimum(state, memory, check.now), trend.stalled)
 
-    def diagnose(self, state: Tree, now: Report, gradient_vanished: bool) -> str | None:
+    def diagnose(self, state: Tree, memory: StoppingState, now: Report, gradient_vanished: bool) -> str | None:
         """What in the objective itself, if anything, keeps a run from converging. It is called on the host."""
         raise NotImplementedError
 
@@ -78,11 +78,11 @@ class ConvergingSolver(Solver):
             is_excused = when(trend.stalled, lambda _: jnp.asarray(self.gap_is_rounding(state)), jnp.array(False))
             return is_excused | (check.now.gap <= jnp.where(trend.stalled, enough, aim))
 
-        at_minimum: Scalar = False
+        finding = Finding(False, trend.stalled)
         if self.certified is not True:
-            memory, at_minimum = self.ends_at_minimum(state, memory, check, trend)
-        converged = self._by_proof_or(is_proven, at_minimum)
-        return memory, Finding(converged & ~_is_above_start(memory, check.now), trend.stalled)
+            memory, finding = self.ends_at_minimum(state, memory, check, trend)
+        converged = self._by_proof_or(is_proven, finding.converged)
+        return memory, finding._replace(converged=converged & ~_is_above_start(memory, check.now))
 
     def has_arrived(self, state: Tree, memory: StoppingState, now: Report) -> jax.Array:
         def is_proven() -> jax.Array:
@@ -97,7 +97,7 @@ class ConvergingSolver(Solver):
     def explain(self, state: Tree, memory: StoppingState, now: Report, tol: Scalar, stalled: bool) -> str:
         eps = precision(now.params)
         gradient_vanished = tol is None and bool(now.grad_norm <= eps**2 * memory.grad_norm0)
-        if cause := self.diagnose(state, now, gradient_vanished):
+        if cause := self.diagnose(state, memory, now, gradient_vanished):
             return cause
         if gradient_vanished:
             return "the gradient is 0 at what may be a saddle or a plateau. Start elsewhere, as at small random values"

@@ -4,17 +4,16 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxgd._tree import Scalar, Tree, precision, where
+from jaxgd._tree import Tree, precision, where
 from jaxgd.solvers import lbfgs, newton
-from jaxgd.solvers.base import Batch, Check, Info, Report, StoppingState, Traits
+from jaxgd.solvers.base import Batch, Check, Finding, Info, Report, StoppingState, Traits
 from jaxgd.solvers.convergence import Trend
+from jaxgd.solvers.flattened import Flattened, on_mesh_of, ravel
 from jaxgd.solvers.general import GeneralSolver
-from jaxgd.solvers.landscape import Landscape, on_mesh_of, ravel
 from jaxgd.solvers.lbfgs import LbfgsState
 from jaxgd.solvers.newton import NewtonState
-from jaxgd.solvers.spectrum import DENSE_LIMIT
 from jaxgd.solvers.vectors import norm
-from jaxgd.solvers.verdict import Known
+from jaxgd.solvers.verdict.base import Known
 
 SAME_ULPS = 64  # values this close come from the same objective, compiled in two ways
 
@@ -31,15 +30,15 @@ class DefaultSolver(GeneralSolver):
     def traits(self) -> Traits:
         return Traits(report_evaluations=0 if self.certified is False else 1)
 
-    def _landscape(self, params: Tree) -> Landscape:
-        return Landscape(self.objective, self.prox, params)
+    def _flattened(self, params: Tree) -> Flattened:
+        return Flattened(self.objective, self.prox, params)
 
     def init(self, x0: Tree, model_state: Tree) -> DefaultState:
         with on_mesh_of(x0):
-            landscape = self._landscape(x0)
-            point = landscape.point(landscape.feasible(ravel(x0)))
-            method = newton if point.x.size <= DENSE_LIMIT else lbfgs
-            return DefaultState(landscape.params(point.x), method.init(point, landscape.face(point)))
+            flattened = self._flattened(x0)
+            point = flattened.point(flattened.feasible(ravel(x0)))
+            method = newton if point.x.size <= newton.MOST_VARIABLES else lbfgs
+            return DefaultState(flattened.params(point.x), method.init(point, flattened.active_set(point)))
 
     def resume(self, state: DefaultState) -> DefaultState:
         """What the method has learnt is kept only if it was under way, and the objective is as before."""
@@ -52,17 +51,17 @@ class DefaultSolver(GeneralSolver):
         return where(same_value & same_grad & ~state.method.resting, state, fresh)
 
     def step(self, state: DefaultState, batch: Batch) -> tuple[DefaultState, Info]:
-        landscape = self._landscape(state.params)
+        flattened = self._flattened(state.params)
         method: NewtonState | LbfgsState
         if isinstance(state.method, NewtonState):
-            method, evaluations = newton.step(landscape, state.method)
+            method, evaluations = newton.step(flattened, state.method)
         else:
-            method, evaluations = lbfgs.step(landscape, state.method)
-        return DefaultState(landscape.params(method.point.x), method), Info(evaluations)
+            method, evaluations = lbfgs.step(flattened, state.method)
+        return DefaultState(flattened.params(method.point.x), method), Info(evaluations)
 
     def report(self, state: DefaultState) -> Report:
         point = state.method.point
-        slope = self._landscape(state.params).face(point).slope
+        slope = self._flattened(state.params).active_set(point).slope
         gap = jnp.full_like(point.value, jnp.inf)
         if self.certified is not False:
             gap = self.objective.evaluate(state.params)[2]
@@ -76,9 +75,17 @@ class DefaultSolver(GeneralSolver):
 
     def ends_at_minimum(
         self, state: DefaultState, memory: StoppingState, check: Check, trend: Trend
-    ) -> tuple[StoppingState, Scalar]:
-        """The method rests once further steps no longer shrink the decrease that it predicts."""
+    ) -> tuple[StoppingState, Finding]:
+        """The method rests once further steps no longer shrink the decrease that it predicts.
+
+        The verdict may then find a lower point, as off a saddle or a plateau. The method goes on from there.
+        """
         method = state.method
-        known = Known(method.point, method.scale, method.outlook if isinstance(method, NewtonState) else None)
+        known = Known(method.point, method.scale, method.spectrum if isinstance(method, NewtonState) else None)
         memory, found = self.examine_curvature(state, memory, check, trend, method.resting, known)
-        return memory, found.at_minimum & method.resting
+        assert found.lower is not None
+        goes_on = found.lower.value < method.point.value
+        moved = DefaultState(self._flattened(state.params).params(found.lower.x), method.moved_to(found.lower))
+        return memory, Finding(
+            found.at_minimum & method.resting, trend.stalled & ~goes_on, where(goes_on, moved, state)
+        )

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from jaxgd._tree import Scalar, where
 from jaxgd.solvers.convergence import gradient_shrink
-from jaxgd.solvers.curvature import Outlook
+from jaxgd.solvers.curvature import NewtonStep
+from jaxgd.solvers.flattened import ActiveSet, Flattened, Point
 from jaxgd.solvers.implicit import with_derivative
-from jaxgd.solvers.landscape import Face, Landscape, Point
 from jaxgd.solvers.vectors import norm, sums
 
 SUFFICIENT = 1e-4  # the share of its predicted decrease that a trial must deliver (Armijo)
@@ -28,6 +28,12 @@ class Progress(NamedTuple):
     least_gain: jax.Array  # of those predicted since the value last fell
     idle: jax.Array  # the steps since either set a record
 
+    def after_leap(self, old: Point, new: Point) -> Progress:
+        """After a move to a lower point that the method did not find itself."""
+        no_gain_yet = jnp.full_like(self.least_gain, jnp.inf)
+        fall = self.fall + (old.value - new.value)
+        return Progress(self.first_slope, fall, new.value, no_gain_yet, jnp.zeros_like(self.idle))
+
 
 class Trial(NamedTuple):
     point: Point  # the new point if it `moved`, else the old
@@ -37,9 +43,11 @@ class Trial(NamedTuple):
     end_slope: jax.Array  # the derivative along the move, at its end
 
 
-def no_progress(point: Point, face: Face) -> Progress:
+def no_progress(point: Point, active: ActiveSet) -> Progress:
     zero = jnp.zeros_like(point.value)
-    return Progress(norm(face.slope), fall=zero, least_value=point.value, least_gain=zero + jnp.inf, idle=jnp.int32(0))
+    return Progress(
+        norm(active.slope), fall=zero, least_value=point.value, least_gain=zero + jnp.inf, idle=jnp.int32(0)
+    )
 
 
 def height(point: Point, progress: Progress) -> jax.Array:
@@ -59,16 +67,16 @@ def value_noise(eps: float, point: Point, progress: Progress, size: jax.Array, l
 
 
 def attempt(
-    landscape: Landscape, old: Point, x: jax.Array, predicted: Scalar, noise: Scalar, may_rise: Scalar = -jnp.inf
+    flattened: Flattened, old: Point, x: jax.Array, predicted: Scalar, noise: Scalar, may_rise: Scalar = -jnp.inf
 ) -> Trial:
     """Move to `x` if the objective falls by enough of what was `predicted`; or rises by less than `may_rise`.
 
     Where the two values differ by no more than `noise`, the slopes at both ends give the decrease. That is exact on a
     quadratic, and lets a descent go on long after the values have lost their last digit.
     """
-    new = jax.lax.stop_gradient(landscape.point(x))
+    new = jax.lax.stop_gradient(flattened.point(x))
     move = new.x - old.x
-    start_slope, bend = sums(landscape.face(old).slope * move, (new.grad - old.grad) * move)
+    start_slope, bend = sums(flattened.active_set(old).slope * move, (new.grad - old.grad) * move)
     end_slope = start_slope + bend  # not finite unless all of the new gradient is
     measured = old.value - new.value
     decrease = jnp.where(jnp.abs(measured) <= noise, -(start_slope + end_slope) / 2, measured)
@@ -77,14 +85,19 @@ def attempt(
     accepted = (predicted > 0) & (decrease >= SUFFICIENT * predicted)
     moved = accepted | (-decrease < may_rise)
     # A derivative must not go through a rejected point, where it may be NaN. Without one, this evaluation is dropped.
-    point = with_derivative(where(moved, new, old), landscape.point(jnp.where(moved, x, old.x)), jnp.ones(()))
+    point = with_derivative(where(moved, new, old), flattened.point(jnp.where(moved, x, old.x)), jnp.ones(()))
     return Trial(point, accepted, moved, *jax.lax.stop_gradient((decrease, end_slope)))
 
 
+def fades(value: jax.Array) -> jax.Array:
+    """Whether a value is about to underflow. A tail such as exp(-x) is then exactly flat, and passes for a minimum."""
+    info = jnp.finfo(value.dtype)
+    return jnp.abs(value) < info.tiny / info.eps
+
+
 def _underflows(new: jax.Array, old: jax.Array) -> jax.Array:
-    """Whether the value is fading away. A tail such as exp(-x) would soon be exactly flat, and pass for a minimum."""
-    info = jnp.finfo(new.dtype)
-    return (new > 0) & (new < info.tiny / info.eps) & (old > info.tiny / info.eps) & (old < info.tiny / info.eps**2)
+    """Whether a value has faded by degrees, as a tail does and an exact fit does not."""
+    return (new > 0) & fades(new) & ~fades(old) & fades(jnp.finfo(old.dtype).eps * old)
 
 
 def advance(progress: Progress, trial: Trial, gain: jax.Array, eps: float) -> Progress:
@@ -101,9 +114,9 @@ def advance(progress: Progress, trial: Trial, gain: jax.Array, eps: float) -> Pr
 
 
 def is_last_step(
-    outlook: Outlook, scale: jax.Array, point: Point, face: Face, progress: Progress, eps: float
+    newton: NewtonStep, scale: jax.Array, point: Point, active: ActiveSet, progress: Progress, eps: float
 ) -> jax.Array:
-    """Whether the step of `outlook` gains no more than the rounding of x, or of the gradient, is worth.
+    """Whether the step of `newton` gains no more than the rounding of x, or of the gradient, is worth.
 
     One large variable can make that much, so the others must be still too, or have stopped gaining. On the way to a
     minimum of 0 at the origin none of this ever holds, and it is enough that the value and the slope have vanished.
@@ -111,8 +124,8 @@ def is_last_step(
     value = jnp.abs(point.value)
     shrink = gradient_shrink(eps)
     depth = jnp.minimum(value, progress.fall)
-    at_rounding = outlook.gain <= (STEP_ULPS * eps * outlook.size) ** 2 + eps**2 * depth
-    moves = jnp.abs(outlook.step) > shrink * (jnp.abs(point.x) + jnp.sqrt(depth) * scale)
-    moving, square = sums(moves.astype(value.dtype), face.slope**2)
+    at_rounding = newton.gain <= (STEP_ULPS * eps * newton.size) ** 2 + eps**2 * depth
+    moves = jnp.abs(newton.step) > shrink * (jnp.abs(point.x) + jnp.sqrt(depth) * scale)
+    moving, square = sums(moves.astype(value.dtype), active.slope**2)
     flat = square <= (shrink * jnp.minimum(progress.first_slope, 1)) ** 2
     return (at_rounding & ((moving == 0) | (progress.idle >= LAST_IDLE))) | (flat & (value <= eps**2 * progress.fall))

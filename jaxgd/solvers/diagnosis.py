@@ -12,9 +12,9 @@ import numpy as np
 from jaxgd import _internals
 from jaxgd._tree import Tree
 from jaxgd.prox import ProxFn, penalty
-from jaxgd.solvers.landscape import Landscape, on_mesh_of, ravel, unravel
+from jaxgd.solvers.flattened import Flattened, on_mesh_of, ravel, unravel
 from jaxgd.solvers.objective import Objective
-from jaxgd.solvers.verdict import HUGE
+from jaxgd.solvers.verdict.base import HUGE
 
 FAR = (2.0, 8.0, 64.0)  # multiples of x at which an objective without a minimiser is no higher
 WIDEN = 4.0
@@ -42,7 +42,7 @@ def find_cause(objective: Objective, prox: ProxFn | None, params: Tree) -> Cause
         x = start.astype(float)
         if _falls_forever(evaluate, x, float(jnp.finfo(start.dtype).max)):
             return Cause.NO_MINIMISER
-        return Cause.KINK if _slope_jumps(evaluate, x, Landscape(objective, None, params).eps) else None
+        return Cause.KINK if _slope_jumps(evaluate, x, Flattened(objective, None, params).eps) else None
 
 
 def _compile(objective: Objective, prox: ProxFn | None, params: Tree, start: np.ndarray) -> Evaluate:

@@ -14,8 +14,8 @@ from jaxgd.prox.base import scaled
 from jaxgd.solvers.base import Batch, Check, Info, Report, Traits
 from jaxgd.solvers.control import rarely
 from jaxgd.solvers.curvature import equilibrate
+from jaxgd.solvers.flattened import Flattened, on_mesh_of, ravel
 from jaxgd.solvers.general import GeneralSolver
-from jaxgd.solvers.landscape import Landscape, on_mesh_of, ravel
 from jaxgd.solvers.optax import mapping_norm
 from jaxgd.solvers.vectors import finite, norm, power_of_two, ratio
 
@@ -91,7 +91,7 @@ class FistaSolver(GeneralSolver):
     def _rescaled(self, carry: tuple[FistaState, jax.Array]) -> tuple[FistaState, jax.Array]:
         """Measure the scale, and start afresh in it if it has changed."""
         state, _ = carry
-        smooth = Landscape(self.objective, None, state.params)
+        smooth = Flattened(self.objective, None, state.params)
         point = smooth.point(jax.lax.stop_gradient(ravel(state.params)))
         scale, changed, products = jax.lax.stop_gradient(
             equilibrate(smooth, point, ravel(state.scale), jnp.abs(point.value))

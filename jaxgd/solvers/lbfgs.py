@@ -5,7 +5,7 @@ H_0 = gamma diag(scale)^2, the compact form of Byrd, Nocedal and Schnabel (1994)
 
     a = R^-1 S g          r = H_0 (g - Y^T a)          H g = r + S^T R^-T (diag(R) a - Y r).
 
-A step is one trial of x - length H g, projected on the face; variables that are held take no part. The scale is
+A step is one trial of x - length H g, projected on the active set; variables that are held take no part. The scale is
 measured only once a run is long or has come to rest, so that an easy problem never pays for it.
 """
 
@@ -16,9 +16,9 @@ import jax.numpy as jnp
 
 from jaxgd.solvers import descent
 from jaxgd.solvers.control import rarely
-from jaxgd.solvers.curvature import Balance, Outlook, equilibrate
+from jaxgd.solvers.curvature import Balance, NewtonStep, equilibrate
 from jaxgd.solvers.descent import Progress, Trial
-from jaxgd.solvers.landscape import Face, Landscape, Point
+from jaxgd.solvers.flattened import ActiveSet, Flattened, Point
 from jaxgd.solvers.vectors import combine, norm, project, ratio, sums
 
 MEMORY = 10  # pairs (s, y)
@@ -56,15 +56,20 @@ class LbfgsState(NamedTuple):
     scale_is_fresh: jax.Array  # whether the value has stayed within its rounding since the scale was measured
     resting: jax.Array
 
+    def moved_to(self, point: Point) -> LbfgsState:
+        no = jnp.array(False)
+        progress = self.progress.after_leap(self.point, point)
+        return self._replace(point=point, progress=progress, scale_is_fresh=no, resting=no)
 
-def init(point: Point, face: Face) -> LbfgsState:
+
+def init(point: Point, active: ActiveSet) -> LbfgsState:
     slots = 2 * MEMORY if point.x.size <= SMALL else MEMORY
     pairs = jnp.zeros((slots, point.x.size), point.x.dtype)
     square = jnp.zeros((slots, slots), point.x.dtype)
-    gamma = ratio(jnp.maximum(FIRST_LENGTH * norm(point.x), 1), norm(face.slope))
+    gamma = ratio(jnp.maximum(FIRST_LENGTH * norm(point.x), 1), norm(active.slope))
     return LbfgsState(
         point=point,
-        progress=descent.no_progress(point, face),
+        progress=descent.no_progress(point, active),
         scale=jnp.ones_like(point.x),
         memory=Memory(pairs, pairs, square, square[0], gamma, jnp.int32(0)),
         length=jnp.ones_like(gamma),
@@ -75,36 +80,36 @@ def init(point: Point, face: Face) -> LbfgsState:
     )
 
 
-def step(landscape: Landscape, state: LbfgsState) -> tuple[LbfgsState, jax.Array]:
+def step(flattened: Flattened, state: LbfgsState) -> tuple[LbfgsState, jax.Array]:
     """One trial, and the evaluations that it took."""
     point = state.point
-    eps = landscape.eps
-    face = landscape.face(point)
-    direction = -jnp.where(face.free, _apply_inverse(state.memory, state.scale, face.slope), 0)
+    eps = flattened.eps
+    active = flattened.active_set(point)
+    direction = -jnp.where(active.free, _apply_inverse(state.memory, state.scale, active.slope), 0)
     x = point.x + state.length * direction
-    if landscape.has_sides:
-        x = face.clip(x)
+    if flattened.has_sides:
+        x = active.clip(x)
 
     gain, predicted, square = sums(
-        -face.slope * direction / 2, face.slope * (point.x - x), (point.x / state.scale) ** 2
+        -active.slope * direction / 2, active.slope * (point.x - x), (point.x / state.scale) ** 2
     )
     size = jax.lax.stop_gradient(jnp.sqrt(ratio(square, state.memory.gamma)))
     noise = descent.value_noise(eps, point, state.progress, size, jnp.sqrt(jnp.abs(predicted)))
-    trial = descent.attempt(landscape, point, x, predicted, noise)
+    trial = descent.attempt(flattened, point, x, predicted, noise)
 
     progress = descent.advance(state.progress, trial, gain, eps)
-    outlook = Outlook(direction, gain, jnp.zeros_like(x), size)
-    last = descent.is_last_step(outlook, jnp.sqrt(state.memory.gamma) * state.scale, point, face, progress, eps)
+    newton = NewtonStep(direction, gain, jnp.zeros_like(x), size)
+    last = descent.is_last_step(newton, jnp.sqrt(state.memory.gamma) * state.scale, point, active, progress, eps)
     state = state._replace(
         point=trial.point,
         progress=progress,
-        memory=_remember(state.memory, state.scale, *_pair(landscape, face, point, trial.point)),
+        memory=_remember(state.memory, state.scale, *_pair(flattened, active, point, trial.point)),
         length=_next_length(state.length, trial, predicted),
         count=state.count + 1,
         scale_is_fresh=state.scale_is_fresh & (point.value - trial.point.value <= noise),
         resting=last | (progress.idle >= REST_AFTER + state.count // 10),
     )
-    return _rescale_if_due(landscape, state)
+    return _rescale_if_due(flattened, state)
 
 
 def _apply_inverse(memory: Memory, scale: jax.Array, g: jax.Array) -> jax.Array:
@@ -114,13 +119,13 @@ def _apply_inverse(memory: Memory, scale: jax.Array, g: jax.Array) -> jax.Array:
     return r + combine(b, memory.moves)
 
 
-def _pair(landscape: Landscape, face: Face, old: Point, new: Point) -> tuple[jax.Array, jax.Array]:
+def _pair(flattened: Flattened, active: ActiveSet, old: Point, new: Point) -> tuple[jax.Array, jax.Array]:
     """s, and y in the variables that took part in it."""
     s = new.x - old.x
     y = new.grad - old.grad
-    if not landscape.has_sides:
+    if not flattened.has_sides:
         return s, y
-    stayed_on_side = (s == 0) & ((old.x == face.lower) | (old.x == face.upper))
+    stayed_on_side = (s == 0) & ((old.x == active.lower) | (old.x == active.upper))
     return s, jnp.where(stayed_on_side, 0, y)
 
 
@@ -177,14 +182,14 @@ def _next_length(old: jax.Array, trial: Trial, predicted: jax.Array) -> jax.Arra
     return jnp.where(trial.accepted, longer, after_failure)
 
 
-def _rescale_if_due(landscape: Landscape, state: LbfgsState) -> tuple[LbfgsState, jax.Array]:
+def _rescale_if_due(flattened: Flattened, state: LbfgsState) -> tuple[LbfgsState, jax.Array]:
     """Measure the scale on schedule, and before a rest. Where it has changed, the method starts afresh in it."""
     scheduled = state.count >= state.rescale_at
     due = scheduled | (state.resting & ~state.scale_is_fresh)
 
     def measure(old: Balance) -> Balance:
         point, scale, progress = jax.lax.stop_gradient((state.point, old.scale, state.progress))
-        return jax.lax.stop_gradient(equilibrate(landscape, point, scale, descent.height(point, progress)))
+        return jax.lax.stop_gradient(equilibrate(flattened, point, scale, descent.height(point, progress)))
 
     scale, changed, evaluations = rarely(due, measure, Balance(state.scale, jnp.array(False), jnp.int32(0)))
     same_gamma = state.memory.gamma * (state.scale[0] / scale[0]) ** 2

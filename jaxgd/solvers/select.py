@@ -11,7 +11,7 @@ from jaxgd.prox import ProxFn
 from jaxgd.solvers.base import Solver
 from jaxgd.solvers.default import DefaultSolver
 from jaxgd.solvers.fista import FistaSolver
-from jaxgd.solvers.landscape import is_separable
+from jaxgd.solvers.flattened import is_separable
 from jaxgd.solvers.linear import structured_solver
 from jaxgd.solvers.objective import Objective
 from jaxgd.solvers.optax import OptaxSolver

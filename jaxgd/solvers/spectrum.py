@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._tree import Scalar
-from jaxgd.solvers.curvature import Outlook, hessian
-from jaxgd.solvers.landscape import Face, Landscape, Point
+from jaxgd.solvers.curvature import NewtonStep, hessian
+from jaxgd.solvers.flattened import ActiveSet, Flattened, Point
 from jaxgd.solvers.vectors import combine, finite, matmul, norm, project, ratio
 
-DENSE_LIMIT = 12  # the most variables for which the Hessian is formed
-REFINE_BELOW = 1000  # in eps: a smaller eigenvalue has under three digits, and is measured again
+BLURRED = 1000  # in eps of the largest: a smaller eigenvalue has under three digits, and is measured again
 GRADIENT_ULPS = 2  # the rounding error of a scaled gradient, in ulps of sqrt|f|
 FINEST = 4  # a refined eigenvalue is noise below (FINEST eps)^2
 
@@ -31,6 +30,10 @@ class Spectrum(NamedTuple):
     def coordinates(self, move: jax.Array) -> jax.Array:
         return combine(move / self.scale, self.vectors)
 
+    def along(self, slope: jax.Array) -> jax.Array:
+        """A gradient's slope along each vector."""
+        return combine(self.scale * slope, self.vectors)
+
     def decrease(self, q: jax.Array) -> jax.Array:
         return -jnp.sum(q * (self.slopes + self.values * q / 2))
 
@@ -40,42 +43,65 @@ class Spectrum(NamedTuple):
 
 
 def decompose(
-    landscape: Landscape, point: Point, face: Face, guess: jax.Array, longest: Scalar, height: Scalar
+    flattened: Flattened, point: Point, active: ActiveSet, guess: jax.Array, longest: Scalar, height: Scalar
 ) -> Spectrum:
     """The model at `point`, in the scale 1 / sqrt|H_ii|, or `longest` where that is shorter.
 
     A variable without curvature gets the scale at which its slope gains `height`, and failing that keeps its `guess`.
 
     Forming a Hessian loses the eigenvalues below eps, as the normal equations do. Products with their eigenvectors
-    still hold them, down to eps^2. So an ill-conditioned Hessian is formed a second time, in its own eigenvectors.
+    still hold them, down to eps^2. So an ill-conditioned Hessian is formed again, in its own eigenvectors.
     """
-    H = hessian(landscape, point, guess)
-    identity = jnp.eye(point.x.size, dtype=point.x.dtype)
+    H = hessian(flattened, point, guess)
 
-    def measure(old: Spectrum, is_first: jax.Array) -> Spectrum:
-        rows = old.vectors.T * jnp.where(face.free, old.scale, 0)[None]
+    def measure(old: Spectrum, is_blurred: jax.Array, is_first: jax.Array) -> Spectrum:
+        rows = old.vectors.T * jnp.where(active.free, old.scale, 0)[None]
         matrix = matmul(finite(H.times_rows(rows)), rows.T)
-        steepness = ratio((old.scale * face.slope) ** 2, 2 * height)
+        steepness = ratio((old.scale * active.slope) ** 2, 2 * height)
         diagonal = jnp.maximum(jnp.abs(jnp.diagonal(matrix)), finite(steepness))
         known = is_first & (diagonal > 0)
         stretch = jnp.where(known, jnp.minimum(jax.lax.rsqrt(jnp.where(known, diagonal, 1)), longest / old.scale), 1)
-        held = jnp.where(face.free[:, None], 0, old.vectors)
-        values, rotation = _eigh(stretch[:, None] * matrix * stretch[None] + matmul(held.T, held))
-        vectors = matmul(old.vectors, rotation[:, ::-1])  # largest first, the order in which LAPACK keeps the small
-        scale = old.scale * stretch
-        slopes = combine(scale * face.slope, vectors)
-        return Spectrum(scale, vectors, values[::-1], slopes, old.evaluations + H.cost * point.x.size)
+        held = jnp.where(active.free[:, None], 0, old.vectors)
+        values, rotation = _eigh_among(is_blurred, stretch[:, None] * matrix * stretch[None] + matmul(held.T, held))
+        evaluations = old.evaluations + H.cost * point.x.size
+        return Spectrum(
+            old.scale * stretch, matmul(old.vectors, rotation[:, ::-1]), values[::-1], old.slopes, evaluations
+        )
 
-    def improve(old: Spectrum, is_first: jax.Array) -> tuple[Spectrum, None]:
-        blurred = jnp.min(jnp.abs(old.values)) < REFINE_BELOW * landscape.eps
-        return jax.lax.cond(blurred, measure, lambda old, _: old, old, is_first), None
+    def improve(old: Spectrum, level: jax.Array) -> tuple[Spectrum, None]:
+        is_blurred = jnp.abs(old.values) < level
+        return jax.lax.cond(jnp.any(is_blurred), measure, lambda old, *_: old, old, is_blurred, level == 1), None
 
-    zeros = jnp.zeros_like(point.x)
-    spectrum = Spectrum(guess, identity, zeros, zeros, jnp.int32(0))
-    spectrum, _ = jax.lax.scan(improve, spectrum, jnp.array([True, False]))
-    noise = GRADIENT_ULPS * landscape.eps * jnp.sqrt(jnp.abs(point.value))
-    flat = (jnp.abs(spectrum.values) < landscape.eps) & (jnp.abs(spectrum.slopes) < noise)
-    return spectrum._replace(slopes=jnp.where(flat, 0, spectrum.slopes))  # or noise would drive a redundant variable
+    levels = jnp.array([(BLURRED * flattened.eps) ** k for k in range(3)], point.x.dtype)
+    spectrum, _ = jax.lax.scan(improve, unmeasured(guess), levels)
+    return with_slopes(spectrum, point, active, flattened.eps)
+
+
+def _eigh_among(is_blurred: jax.Array, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`eigh` of a matrix that is all but diagonal outside one block, to the precision of that block's own size.
+
+    LAPACK would mix the large entries into the small. So a small rotation first uncouples the block, and leaves its
+    Schur complement there.
+    """
+    matrix = (matrix + matrix.T) / 2
+    diagonal = jnp.diagonal(matrix)
+    turn = jnp.where(~is_blurred[:, None] & is_blurred[None], -ratio(matrix, diagonal[:, None]), 0)
+    complement = matrix + matmul(matrix, turn)
+    values, vectors = _eigh(jnp.where(is_blurred[:, None] & is_blurred[None], complement, jnp.diag(diagonal)))
+    return values, vectors + matmul(turn - turn.T, vectors)
+
+
+def unmeasured(scale: jax.Array) -> Spectrum:
+    zeros = jnp.zeros_like(scale)
+    return Spectrum(scale, jnp.eye(scale.size, dtype=scale.dtype), zeros, zeros, jnp.int32(0))
+
+
+def with_slopes(spectrum: Spectrum, point: Point, active: ActiveSet, eps: float) -> Spectrum:
+    """With the slopes at `point`. One that is mere rounding is left out, or it would drive a redundant variable."""
+    slopes = spectrum.along(active.slope)
+    noise = GRADIENT_ULPS * eps * jnp.sqrt(jnp.abs(point.value))
+    is_flat = (jnp.abs(spectrum.values) < eps) & (jnp.abs(slopes) < noise)
+    return spectrum._replace(slopes=jnp.where(is_flat, 0, slopes))
 
 
 @jax.custom_jvp
@@ -95,9 +121,9 @@ def _eigh_jvp(primals: Any, tangents: Any) -> Any:
     return (values, vectors), (jnp.diagonal(change), matmul(vectors, turn))
 
 
-def outlook(spectrum: Spectrum, x: jax.Array, eps: float) -> Outlook:
+def newton_step(spectrum: Spectrum, x: jax.Array, eps: float) -> NewtonStep:
     """Newton's step, its gain, and the direction of the most negative curvature."""
     q = -spectrum.slopes / spectrum.curvatures(eps)
     lowest = spectrum.values[-1]
     bend = spectrum.scale * spectrum.vectors[:, -1] * jnp.where(lowest < 0, jax.lax.rsqrt(jnp.maximum(-lowest, eps)), 0)
-    return Outlook(spectrum.move(q), -jnp.sum(spectrum.slopes * q) / 2, bend, norm(x / spectrum.scale))
+    return NewtonStep(spectrum.move(q), -jnp.sum(spectrum.slopes * q) / 2, bend, norm(x / spectrum.scale))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgd.solvers.landscape import Face, Landscape
+from jaxgd.solvers.flattened import ActiveSet, Flattened
 from jaxgd.solvers.spectrum import Spectrum
 from jaxgd.solvers.vectors import matmul, norm, ratio
 
@@ -28,17 +28,17 @@ class Proposal(NamedTuple):
 
 
 def propose(
-    landscape: Landscape, start: jax.Array, face: Face, spectrum: Spectrum, radius: jax.Array, count: jax.Array
+    flattened: Flattened, start: jax.Array, active: ActiveSet, spectrum: Spectrum, radius: jax.Array, count: jax.Array
 ) -> Proposal:
     """Where to go from `start`, at step `count`."""
-    eps = landscape.eps
+    eps = flattened.eps
     damping = _damping(spectrum, radius, eps)
     q = -spectrum.slopes / (spectrum.curvatures(eps) + damping)
     q = _leave_saddle(spectrum, q, radius, count, eps)
-    move = jnp.where(face.free, spectrum.move(q), 0)
+    move = jnp.where(active.free, spectrum.move(q), 0)
     x = start + move
-    if landscape.has_sides:
-        x = _within_bounds(spectrum, damping, face, start, x, eps)
+    if flattened.has_sides:
+        x = _within_bounds(spectrum, damping, active, start, x, eps)
     withheld = jnp.where((x == start) | (x != start + move), move - (x - start), 0)  # by a bound, or lost in rounding
     return Proposal(x, spectrum.decrease(q - spectrum.coordinates(withheld)), norm(q))
 
@@ -67,23 +67,23 @@ def _leave_saddle(spectrum: Spectrum, q: jax.Array, radius: jax.Array, count: ja
 
 
 def _within_bounds(
-    spectrum: Spectrum, damping: jax.Array, face: Face, start: jax.Array, x: jax.Array, eps: float
+    spectrum: Spectrum, damping: jax.Array, active: ActiveSet, start: jax.Array, x: jax.Array, eps: float
 ) -> jax.Array:
-    """A point of the face near the least of the damped model, from that model's unconstrained minimiser `x`."""
+    """A point within the bounds, near the least of the damped model, from its unconstrained minimiser `x`."""
     identity = jnp.eye(x.size, dtype=x.dtype)
     ridge = x.size * eps * jnp.max(jnp.abs(spectrum.values))  # keeps the rounded matrix positive definite
 
     def solve_again(x: jax.Array) -> jax.Array:
         weights = spectrum.curvatures(eps) + damping + ridge
         matrix = matmul(spectrum.vectors * weights[None], spectrum.vectors.T)
-        x = face.clip(x)
-        inside = face.free & (x > face.lower) & (x < face.upper)
-        slopes = spectrum.scale * face.slope + matmul(matrix, (x - start) / spectrum.scale)
+        x = active.clip(x)
+        inside = active.free & (x > active.lower) & (x < active.upper)
+        slopes = spectrum.scale * active.slope + matmul(matrix, (x - start) / spectrum.scale)
         reduced = jnp.where(inside[:, None] & inside[None], matrix, identity)
         factor = jax.scipy.linalg.cho_factor(reduced, lower=True)
         return x - spectrum.scale * jax.scipy.linalg.cho_solve(factor, jnp.where(inside, slopes, 0))
 
     def improve(_: int, x: jax.Array) -> jax.Array:
-        return jax.lax.cond(jnp.any((x < face.lower) | (x > face.upper)), solve_again, lambda x: x, x)
+        return jax.lax.cond(jnp.any((x < active.lower) | (x > active.upper)), solve_again, lambda x: x, x)
 
-    return face.clip(jax.lax.fori_loop(0, BOUND_ITERATIONS, improve, x))
+    return active.clip(jax.lax.fori_loop(0, BOUND_ITERATIONS, improve, x))

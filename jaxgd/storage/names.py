@@ -150,5 +150,14 @@ def fitted(stored: Tree, template: Tree) -> Tree | None:
     return jax.tree.map(lambda x, wanted: x if x.dtype == wanted.dtype else x.astype(wanted.dtype), tree, template)
 
 
+def carried_over(stored: Tree, fresh: Tree) -> Tree | None:
+    """`fresh`, with each array that `stored` has under the same name; None if that is of another type or shape."""
+    if not isinstance(stored, Record) or stored._type_name != type(fresh).__name__:
+        return None
+    known = by_name(stored)
+    leaves = [known.get(name, leaf) for name, leaf in by_name(fresh).items()]
+    return fitted(jax.tree.structure(fresh).unflatten(leaves), fresh)
+
+
 def has_records(tree: Tree) -> bool:
     return any(isinstance(node, Record) for node in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Record)))

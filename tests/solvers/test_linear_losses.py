@@ -1,9 +1,12 @@
 """Poisson, Huber and a user's own loss, on real tables as they come."""
 
+import functools
+
 import cvxpy as cp
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.sparse
 import statsmodels.api as sm
 from sklearn import datasets
@@ -119,3 +122,22 @@ class WrongShape(Gamma):
 def test_a_faulty_loss_is_refused(loss, message):
     with pytest.raises((ValueError, TypeError), match=message):
         problems.linear_model(loss, *DIABETES)
+
+
+@pytest.mark.parametrize("delta", [3e7, None])
+def test_millisecond_timestamps_as_feature_and_target(delta):
+    """One clock against another, over a year. A delta of None is least squares."""
+    rng = np.random.default_rng(0)
+    ours = 1.7e12 + rng.uniform(0, 3e10, 500)
+    theirs = ours + 3e7 * rng.standard_t(2, 500)
+    make = problems.least_squares if delta is None else functools.partial(problems.huber, delta=delta)
+    result = jaxgd.minimize(make(ours[:, None], theirs, intercept=True))
+
+    def residuals(p):
+        return (p[0] * (ours - 1.7e12) - (theirs - 1.7e12)) / 3e7 + p[1]
+
+    loss = "linear" if delta is None else "huber"
+    reference = scipy.optimize.least_squares(residuals, [1, 0], loss=loss, x_scale="jac")
+    assert result.status is jaxgd.Status.CONVERGED
+    np.testing.assert_allclose(result.value, reference.cost * 3e7**2 / 500, rtol=1e-4)
+    np.testing.assert_allclose(result.params[0], reference.x[0], rtol=1e-4)

@@ -8,7 +8,7 @@ import scipy.optimize
 
 from benchmarks.classical import more_garbow_hillstrom
 from jaxgd import Status, minimize, prox
-from jaxgd.solvers.spectrum import DENSE_LIMIT
+from jaxgd.solvers.newton import MOST_VARIABLES
 
 
 def smooth_loss(z, A, y):
@@ -68,7 +68,7 @@ def test_a_valley_whose_curvature_float32_cannot_hold():
     np.testing.assert_allclose(np.sort(result.params["rates"]), [1, 3, 5], rtol=0.03)
 
 
-@pytest.mark.parametrize("d", [pytest.param(3, marks=pytest.mark.slow), DENSE_LIMIT + 1])
+@pytest.mark.parametrize("d", [pytest.param(3, marks=pytest.mark.slow), MOST_VARIABLES + 1])
 def test_a_few_steps_are_differentiated_as_they_are(d, x64):
     A, y = regression(d)
 

@@ -20,8 +20,9 @@ from jaxgd.drivers.host.runner import Runner
 from jaxgd.drivers.job import Job
 from jaxgd.drivers.options import Options
 from jaxgd.drivers.stopping import RUNNING, Status
+from jaxgd.solvers.default import DefaultState
 from jaxgd.storage.folder import Folder
-from jaxgd.storage.names import fitted
+from jaxgd.storage.names import carried_over, fitted
 from jaxgd.storage.saves import Save
 
 
@@ -89,6 +90,8 @@ def _filled(runner: Runner, saved: SavedRun, templates: list[Carry]) -> list[Car
         fields = {name: fitted(stored.get(name), getattr(template, name)) for name in Carry._fields}
         memory = stopping.on_host(template.stopping)._replace(**stored["stopping"])
         fields["stopping"] = np.stack(memory, -1).astype(template.stopping.dtype)
+        if fields["state"] is None and isinstance(template.state, DefaultState):
+            fields["state"] = carried_over(stored["state"], template.state)
         stale.append(fields["state"] is None)
         carries.append(template._replace(**{name: value for name, value in fields.items() if value is not None}))
     if not any(stale):

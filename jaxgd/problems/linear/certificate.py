@@ -105,11 +105,12 @@ def allowance(risk: Risk, w: jax.Array, z: jax.Array) -> jax.Array:
     steepness = risk.loss.steepness(z, risk.y)
     magnitudes = jnp.broadcast_to(risk.loss.magnitude(z, risk.y), z.shape)
     row_weights = risk.weighted(jnp.ones_like(z))
-    magnitude, slope_square, product_square, weight_square = risk.means(
-        magnitudes, steepness**2, (steepness * z) ** 2, row_weights
-    )
     terms = risk.term_sizes(w)
-    of_margins = (jnp.sqrt(slope_square) + 4 * eps * terms) * terms + jnp.sqrt(product_square)
+    unit = jnp.maximum(terms, 1)  # of the margins, lest the square of a slope times a Unix time overflow
+    magnitude, slope_square, product_square, weight_square = risk.means(
+        magnitudes, steepness**2, (steepness * (z / unit[:, None])) ** 2, row_weights
+    )
+    of_margins = (jnp.sqrt(slope_square) + 4 * eps * terms) * terms + jnp.sqrt(product_square) * unit
     effective_rows = n / weight_square[0]
     ulps = 0.5 + (2 + d**0.5 / 8) / jnp.sqrt(effective_rows)
     return eps * (2 * (magnitude[0] + jnp.sum(risk.penalty_terms(w))) + ulps * jnp.sum(of_margins))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxgd._tree import Scalar, Tree, held_constant
 from jaxgd.problems.linear.model import LinearModel
-from jaxgd.solvers.base import Report, Traits
+from jaxgd.solvers.base import Report, StoppingState, Traits
 from jaxgd.solvers.convergence import ConvergingSolver
 from jaxgd.solvers.linear import diagnosis
 
@@ -27,7 +27,7 @@ class ModelSolver(ConvergingSolver):
     def certified(self) -> Scalar:
         return self.problem.certified
 
-    def diagnose(self, state: Tree, now: Report, gradient_vanished: bool) -> str | None:
+    def diagnose(self, state: Tree, memory: StoppingState, now: Report, gradient_vanished: bool) -> str | None:
         return diagnosis.diagnose(self.problem, now.params)
 
     def starting_point(self, x0: Tree) -> jax.Array:

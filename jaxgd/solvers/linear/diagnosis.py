@@ -5,13 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._user_code import jit
-from jaxgd.problems.linear.data import USE_X64
 from jaxgd.problems.linear.host import on_host
 from jaxgd.problems.linear.model import LinearModel
 from jaxgd.prox.base import standard_promotion
+from jaxgd.solvers.digits import CANCELLATION, too_few_digits
 from jaxgd.solvers.linear import separation
-
-CANCELLATION = 30  # terms x_ij w_j so many times the size of what they add up to have cost over a digit
 
 
 @standard_promotion
@@ -52,10 +50,5 @@ def _no_minimiser(model: LinearModel) -> str:
 
 def _too_few_digits(model: LinearModel, column: int) -> str:
     name = repr(model.names[column]) if model.names else column
-    cure = "Centre the columns before forming their powers or products, or drop that column"
-    if model.y.dtype == np.float32:
-        cure += f", or turn on x64: {USE_X64}"
-    return (
-        f"column {name} of X is nearly collinear with other columns or with a constant, so their terms cancel, and "
-        f"{model.y.dtype} parameters have too few digits for the minimum. {cure}"
-    )
+    cause = f"column {name} of X is nearly collinear with other columns or with a constant"
+    return too_few_digits(cause, model.y.dtype)

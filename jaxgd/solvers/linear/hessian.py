@@ -17,7 +17,7 @@ from jaxgd.problems.linear.risk import Point, Risk
 from jaxgd.solvers.control import when
 
 GOLDEN = 0.6180339887  # its multiples, modulo 1, are evenly spread and in step with no period of the rows
-DOUBT_ULPS = 8  # the rounding of an entry of H
+ERROR_ULPS = 8  # the rounding of an entry of H
 MAX_JITTER = 100  # a factorisation that still fails with this many times its diagonal added holds a NaN
 
 
@@ -32,9 +32,9 @@ def mass(c: jax.Array) -> jax.Array:
     return sums(c, axis=-1)[0][..., None] + _tiny(c)
 
 
-def doubt(squares: jax.Array) -> jax.Array:
-    """The curvature that rounding leaves in doubt, along features with these sums of c_i x_ij^2."""
-    return DOUBT_ULPS * epsilon(squares) * squares + _tiny(squares)
+def rounding_error(squares: jax.Array) -> jax.Array:
+    """The error of the curvature along features with these sums of c_i x_ij^2."""
+    return ERROR_ULPS * epsilon(squares) * squares + _tiny(squares)
 
 
 def _tiny(x: jax.Array) -> float:
@@ -69,7 +69,7 @@ class Diagonal(NamedTuple):
 
     centre: jax.Array
     spread: jax.Array  # sum_i c_i (x_ij - centre_j)^2
-    doubt: jax.Array
+    rounding_error: jax.Array
 
 
 def diagonal(risk: Risk, c: jax.Array) -> Diagonal:
@@ -78,7 +78,7 @@ def diagonal(risk: Risk, c: jax.Array) -> Diagonal:
     centre = risk.X.transposed(c[None])[0] / total if risk.intercept else None
     spread = risk.extended(risk.X.squares(c, centre), total)
     centre = risk.extended(0 if centre is None else centre, 0)
-    return Diagonal(centre, spread, doubt(spread + total * centre**2))
+    return Diagonal(centre, spread, rounding_error(spread + total * centre**2))
 
 
 # The matrix
@@ -150,7 +150,7 @@ def form(
 
     H = estimate(risk.X.shape[0], drawn, exact, on)
     squares = jnp.diag(H) + total * centre**2
-    extra = doubt(squares) + (risk.ridge if chosen is None and len(c) == 1 else risk.ridge[features])
+    extra = rounding_error(squares) + (risk.ridge if chosen is None and len(c) == 1 else risk.ridge[features])
     if drawn.rows is not None:
         seen = squares if len(c) == 1 else product("n,nd->d", jnp.mean(weights, 0), A**2)
         extra += _missed(risk, jnp.mean(c, 0), jnp.where(is_column & ~exact, seen, jnp.inf), features)

@@ -147,10 +147,10 @@ def _minimise_smoothed(risk: Risk, state: State) -> tuple[Iterate, jax.Array, ja
 
     def improve(carry: tuple[Iterate, jax.Array, jax.Array]) -> tuple[Iterate, jax.Array, jax.Array]:
         before, _, passes = carry
-        it, progress = subspace.step(smoothed, before)
-        gap = jnp.where(risk.certified, certificate.penalty_slack(risk, it.at)[0], GAINS_TO_COME * progress.gain)
+        it, work = subspace.step(smoothed, before)
+        gap = jnp.where(risk.certified, certificate.penalty_slack(risk, it.at)[0], GAINS_TO_COME * work.gain)
         goal = INNER_ACCURACY * _slack(risk, it.at) + epsilon(gap) * state.best.value
-        return it, (gap <= goal) | jnp.all(it.at.w == before.at.w), passes + progress.passes
+        return it, (gap <= goal) | jnp.all(it.at.w == before.at.w), passes + work.passes
 
     start = (state.iterate, jnp.array(False), jnp.int32(0))
     return jax.lax.while_loop(lambda carry: ~carry[1] & (carry[0].steps < last_step), improve, start)

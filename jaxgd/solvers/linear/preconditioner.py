@@ -21,7 +21,7 @@ from jaxgd.solvers.linear import costs, hessian
 DIAGONAL_DRIFT = 0.5  # the relative change of the curvatures at which a diagonal is computed again,
 DIAGONAL_PERIOD = 4  # at most once in so many steps
 WIDE_SHARE = 0.01  # a wide dense X leaves most eigenvalues at l2, and all of its diagonal would scatter them
-KERNEL_DOUBTS = 32  # D is at least so many times the rounding of H, or Woodbury's identity would cancel
+KERNEL_ERRORS = 32  # D is at least so many times the rounding of H, or Woodbury's identity would cancel
 
 
 class Preconditioner(NamedTuple):
@@ -79,7 +79,7 @@ def _diagonal(risk: Risk, M: Preconditioner, at: Point) -> Preconditioner:
     n, d = risk.X.shape
     H = hessian.diagonal(risk, jnp.mean(hessian.curvatures(risk, at), 0))
     share = risk.extended(WIDE_SHARE if n < d and isinstance(risk.X, Dense) else 1, 1)
-    diagonal = share * H.spread + risk.ridge + H.doubt
+    diagonal = share * H.spread + risk.ridge + H.rounding_error
     shape = M.centre.shape
     return M._replace(centre=jnp.broadcast_to(H.centre, shape), diagonal=jnp.broadcast_to(diagonal, shape))
 
@@ -94,7 +94,7 @@ def _factorised(
     def of_kernel(c: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         n, d = risk.X.shape
         H = hessian.diagonal(risk, c)
-        D = risk.extended((risk.ridge + KERNEL_DOUBTS * H.doubt)[:d], H.spread[-1])
+        D = risk.extended((risk.ridge + KERNEL_ERRORS * H.rounding_error)[:d], H.spread[-1])
         B = jnp.sqrt(c)[:, None] * (risk.X.block() - H.centre[:d]) * D[:d] ** -0.5
         return H.centre, D, hessian.cholesky(jnp.eye(n, dtype=c.dtype) + product("nd,md->nm", B, B))
 

@@ -33,7 +33,7 @@ def mean_curvature(risk: Risk, at: Point) -> jax.Array:
 @jit
 def damping(risk: Risk, at: Point) -> jax.Array:
     """A curvature for each weight that is well below the rounding of the Hessian, and well above that of X p."""
-    return hessian.doubt(mean_curvature(risk, at) * risk.extended(risk.sizes, 0) ** 2) / 64
+    return hessian.rounding_error(mean_curvature(risk, at) * risk.extended(risk.sizes, 0) ** 2) / 64
 
 
 def of_parameters(model: LinearModel, at: Point) -> jax.Array:

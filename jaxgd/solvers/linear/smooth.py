@@ -15,7 +15,7 @@ from jaxgd.solvers.control import when
 from jaxgd.solvers.convergence import Trend
 from jaxgd.solvers.linear import costs, rounding, subspace, verdict
 from jaxgd.solvers.linear.base import ModelSolver
-from jaxgd.solvers.linear.subspace import MAX_MARGIN_ERROR, Iterate, Progress
+from jaxgd.solvers.linear.subspace import MAX_MARGIN_ERROR, Iterate, Work
 from jaxgd.solvers.linear.verdict import Verdict
 
 # A step is idle if its gain is within rounding, and neither its gain nor its slack is the least so far.
@@ -97,11 +97,11 @@ def _advance(model: LinearModel, state: State) -> tuple[State, jax.Array]:
     """After some steps of the iteration; and their passes over the data."""
     risk = model.risk
 
-    def step(_: Scalar, carry: tuple[Iterate, Progress]) -> tuple[Iterate, Progress]:
-        iterate, progress = subspace.step(risk, carry[0])
-        return iterate, jax.tree.map(jnp.add, carry[1], progress)
+    def step(_: Scalar, carry: tuple[Iterate, Work]) -> tuple[Iterate, Work]:
+        iterate, work = subspace.step(risk, carry[0])
+        return iterate, jax.tree.map(jnp.add, carry[1], work)
 
-    carry = (state.iterate, Progress(jnp.zeros_like(state.least_gain), jnp.int32(0)))
+    carry = (state.iterate, Work(jnp.zeros_like(state.least_gain), jnp.int32(0)))
     count = costs.steps_per_report(risk)
     iterate, (gain, passes) = step(0, carry) if count == 1 else jax.lax.fori_loop(0, count, step, carry)
 

@@ -36,7 +36,7 @@ class Iterate(NamedTuple):
     steps: jax.Array
 
 
-class Progress(NamedTuple):
+class Work(NamedTuple):
     """What a step did."""
 
     gain: jax.Array  # the decrease of F that its slope predicted
@@ -67,7 +67,7 @@ def point(risk: Risk, it: Iterate) -> Point:
     return it.at._replace(z=it.at.z + _anchored(risk)[1])
 
 
-def step(given: Risk, it: Iterate) -> tuple[Iterate, Progress]:
+def step(given: Risk, it: Iterate) -> tuple[Iterate, Work]:
     risk, _ = _anchored(given)
     it, p, passes = _direction(risk, it)
     p = jnp.where(jnp.isfinite(p), p, 0)
@@ -75,7 +75,7 @@ def step(given: Risk, it: Iterate) -> tuple[Iterate, Progress]:
     move = _with_momentum(risk, it, g, Move(p, risk.margins(p)))
     t, slope = line_search(risk, it.at, g, _damped_ridge(risk, it.at, move.w), move)
     it = moved(given, it._replace(steps=it.steps + 1), move.times(t))
-    return it, Progress(jnp.where(t > 0, -t * slope / 2, 0), passes + 1)
+    return it, Work(jnp.where(t > 0, -t * slope / 2, 0), passes + 1)
 
 
 def _direction(risk: Risk, it: Iterate) -> tuple[Iterate, jax.Array, jax.Array]:

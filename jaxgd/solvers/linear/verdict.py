@@ -6,7 +6,6 @@ rounding of X, and no point can gain more than the -g p / 2 that the step predic
 """
 
 import enum
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,17 +14,14 @@ import jax.numpy as jnp
 from jaxgd.problems.linear.arithmetic import epsilon
 from jaxgd.problems.linear.model import LinearModel
 from jaxgd.problems.linear.risk import Point, Risk
-from jaxgd.solvers.conjugate_gradients import conjugate_gradients
+from jaxgd.solvers.conjugate_gradients import Linear, conjugate_gradients
+from jaxgd.solvers.digits import MAX_EXCUSED
 from jaxgd.solvers.linear import hessian, preconditioner, rounding, separation
 from jaxgd.solvers.linear.preconditioner import Preconditioner
 
 MAX_PRODUCTS = 500  # with the Hessian, for one system
 VALUE_ULPS = 4  # the rounding of F
-# Rounding the parameters may cost more than that. It is excused up to this share of F,
-MAX_EXCUSED = 1e-4
-EXACT_FIT = 2e-13  # or this share of the margins' squares: a fit to over six digits has a minimum of 0
-
-Linear = Callable[[jax.Array], jax.Array]
+EXACT_FIT = 2e-13  # of the margins' squares: a fit to over six digits has a minimum of 0
 
 
 class Verdict(enum.IntEnum):
@@ -75,7 +71,7 @@ def preconditioning(risk: Risk, at: Point, curvature: object) -> Linear:
     if isinstance(curvature, Preconditioner):
         return lambda g: preconditioner.solve(risk, curvature, g)
     H = hessian.diagonal(risk, jnp.mean(hessian.curvatures(risk, at), 0))
-    diagonal = H.spread + risk.ridge + H.doubt
+    diagonal = H.spread + risk.ridge + H.rounding_error
     return lambda g: hessian.uncentred_step(risk, H.centre, hessian.centred_gradient(risk, H.centre, g) / diagonal)
 
 

@@ -97,7 +97,7 @@ def _solve(risk: Risk, at: Point, chosen: jax.Array | None, H: Hessian) -> jax.A
 
 def _through_X(risk: Risk, at: Point) -> Direction:
     H = hessian.diagonal(risk, jnp.mean(hessian.curvatures(risk, at), 0))
-    ridge = risk.ridge + H.doubt
+    ridge = risk.ridge + H.rounding_error
 
     def times_H(p: jax.Array) -> jax.Array:
         of_loss = hessian.product_with(risk, at.theta, hessian.uncentred_step(risk, H.centre, p))

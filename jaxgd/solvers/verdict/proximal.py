@@ -10,7 +10,6 @@ All of it is in the variables u = x / scale, as far as the prox can take a step 
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -20,30 +19,24 @@ from jaxgd._tree import Scalar
 from jaxgd.prox import ProxFn, penalty
 from jaxgd.prox.base import scaled
 from jaxgd.prox.spectral import Nuclear
-from jaxgd.solvers.curvature import Outlook, equilibrate, hessian, newton_by_products
-from jaxgd.solvers.landscape import Landscape, Point, has_derivative, ravel
+from jaxgd.solvers.conjugate_gradients import Linear
+from jaxgd.solvers.curvature import Solved, equilibrate, hessian, newton_by_products
+from jaxgd.solvers.digits import MAX_EXCUSED
+from jaxgd.solvers.flattened import Flattened, Point, has_derivative, ravel
 from jaxgd.solvers.vectors import finite, norm, power_of_two, random_signs, ratio, sums
+from jaxgd.solvers.verdict.base import Past, Verdict
 
 RUNG = 8.0  # between the lengths of trial steps: the best of them has a third of the best gain at least
 ULPS = 16  # the rounding of a value, of a prox, and of an iterate that has come to rest
 SHIFT = 32  # in eps, added to Newton's system: it covers the rounding of P, which may come from an SVD
 NOISE_PROBES = 3  # of random signs, so that the terms of a gradient's rounding error cannot cancel in them all
-MAX_EXCUSED = 1e-4  # of the value: the most gain that the rounding of x may excuse, unless the fit is exact,
-EXACT_ULPS = 32  # which it is to within so many of x
-
-type Linear = Callable[[jax.Array], jax.Array]
-
-
-class Prospect(NamedTuple):
-    outlook: Outlook
-    is_rounding: jax.Array  # whether that explains all its gain
-    evaluations: jax.Array
+EXACT_ULPS = 32  # of x: a fit to within so many is exact
 
 
 class _Scaled:
     """The objective and its prox, as functions of u = x / metric."""
 
-    def __init__(self, smooth: Landscape, prox: ProxFn, scale: jax.Array) -> None:
+    def __init__(self, smooth: Flattened, prox: ProxFn, scale: jax.Array) -> None:
         self.smooth = smooth
         self.given = prox
         self.own = scaled(prox, smooth.params(scale))
@@ -66,10 +59,19 @@ class _Scaled:
         return self.own is not None or type(self.given) is Nuclear
 
 
-def examine(smooth: Landscape, prox: ProxFn, point: Point, height: Scalar, max_products: Scalar) -> Prospect:
-    """`smooth` is the objective without its prox, and `height` a decrease that is large for it."""
+class _Piece(NamedTuple):
+    """The piece of the penalty or the constraint on which a point lies."""
+
+    tangent: Linear  # P
+    slope: jax.Array  # P r
+    is_exact: bool  # False if P is a difference
+    eta: jax.Array  # the step of the prox at which it was found
+
+
+def examine(smooth: Flattened, prox: ProxFn, point: Point, past: Past, max_products: Scalar) -> Verdict:
+    """`smooth` is the objective without its prox."""
     eps = smooth.eps
-    scale, _, balancing = equilibrate(smooth, point, jnp.ones_like(point.x), height)
+    scale, _, balancing = equilibrate(smooth, point, jnp.ones_like(point.x), past.height(point))
     scale = power_of_two(scale)
     problem = _Scaled(smooth, prox, scale)
     u = point.x / problem.metric
@@ -79,56 +81,69 @@ def examine(smooth: Landscape, prox: ProxFn, point: Point, height: Scalar, max_p
     # A scale can also hide a gain, where a huge curvature soon fades. So the steps are tried without it too.
     metrics = jnp.stack([scale] if problem.own is None else [scale, jnp.ones_like(scale)])
     steps = jax.lax.map(lambda metric: _try_proximal_steps(_Scaled(smooth, prox, metric), point, value), metrics)
-    by_steps = jnp.max(steps.gain)
-    eta = jnp.minimum(
-        steps.eta[0] / RUNG**2, 1
-    )  # at a longer step, a prox that is not convex may jump to another piece
-    tangent, slope, is_exact = _on_piece(problem, u, g, eta)
+    # At a longer step, a prox that is not convex may jump to another piece.
+    piece = _piece_at(problem, u, g, eta=jnp.minimum(steps.eta[0] / RUNG**2, 1))
     # Where the gradient presses against a constraint, the rounding of u off it changes the value too.
-    magnitude = value + jnp.sum(jnp.abs((g - tangent(g)) * u))
-    rounding = ULPS * eps * magnitude
+    magnitude = value + jnp.sum(jnp.abs((g - piece.tangent(g)) * u))
 
-    H = hessian(smooth, point, scale)
+    size = norm(point.x / scale)
+    newton, is_rounding = _newton_on_piece(problem, piece, point, scale, magnitude, max_products)
+    at_rounding = is_rounding & (jnp.max(steps.gain) <= ULPS * eps * magnitude)
+    gain = jnp.maximum(newton.gain, jnp.max(steps.gain))
+    at_zero = past.has_vanished(point, gain, eps) & past.is_at_origin(point, smooth.value(0 * point.x), eps)
+    evaluations = balancing + jnp.sum(steps.trials, dtype=jnp.int32) + newton.products + 1
+    return Verdict(at_rounding | at_zero, gain, size, evaluations)
+
+
+def _newton_on_piece(
+    problem: _Scaled, piece: _Piece, point: Point, scale: jax.Array, magnitude: jax.Array, max_products: Scalar
+) -> tuple[Solved, jax.Array]:
+    """Newton's step, and whether rounding explains its gain: that of a value of this `magnitude`, or of the slope."""
+    eps = problem.smooth.eps
+    H = hessian(problem.smooth, point, scale)
     units = scale / problem.metric  # that are left in u
+    size = norm(point.x / scale)
 
     def times_H(v: jax.Array) -> jax.Array:
         return problem.metric * finite(H.times(problem.metric * v))
 
     def times_system(w: jax.Array) -> jax.Array:
-        along = tangent(units * w)
-        return units * (units * w - along + tangent(times_H(along)))
+        along = piece.tangent(units * w)
+        return units * (units * w - along + piece.tangent(times_H(along)))
 
-    size = norm(point.x / scale)
-    shift = SHIFT * (eps if is_exact and smooth.has_second_derivative else eps**0.5)
-    everywhere = jnp.ones_like(u, bool)
-    step, gain, products = newton_by_products(
-        times_system, units * slope, everywhere, magnitude, size, shift, eps, max_products
+    shift = SHIFT * (eps if piece.is_exact and problem.smooth.has_second_derivative else eps**0.5)
+    everywhere = jnp.ones_like(point.x, bool)
+    newton = newton_by_products(
+        times_system, units * piece.slope, everywhere, magnitude, size, shift, eps, max_products
     )
-
-    def noise_of_slope(seed: jax.Array) -> jax.Array:
-        signs = random_signs(seed, u)
-        return ULPS * eps * jnp.abs(tangent(times_H(signs * u) + signs * g))
-
-    noise = jnp.max(jax.lax.map(noise_of_slope, jnp.arange(NOISE_PROBES, dtype=jnp.int32)), axis=0)
-    if not problem.knows_penalty:
-        noise += ULPS * eps * jnp.abs(u) / eta
+    noise = units * _noise_of_slope(problem, piece, point, times_H)
+    rounding = ULPS * eps * magnitude
 
     def beyond_noise(slope: jax.Array) -> jax.Array:
-        return norm(jnp.maximum(jnp.abs(slope) - units * noise, 0)) ** 2
+        return norm(jnp.maximum(jnp.abs(slope) - noise, 0)) ** 2
 
-    # Where the slope meets no curvature, the step is slope / shift.
-    is_noise = (beyond_noise(units * slope) <= rounding) & (beyond_noise(shift * step) <= shift * rounding)
-    is_excused = is_noise & (gain <= MAX_EXCUSED * magnitude + (EXACT_ULPS * eps * size) ** 2)
-    is_rounding = (by_steps <= rounding) & ((gain <= rounding) | is_excused)
-
-    outlook = Outlook(scale * step, jnp.maximum(gain, by_steps), jnp.zeros_like(u), size)
-    return Prospect(
-        outlook, is_rounding, balancing + jnp.sum(steps.trials, dtype=jnp.int32) + H.cost * (products + NOISE_PROBES)
-    )
+    flat_slope = newton.shift * newton.step  # where the slope meets no curvature, the step is slope / shift
+    is_noise = (beyond_noise(units * piece.slope) <= rounding) & (beyond_noise(flat_slope) <= newton.shift * rounding)
+    is_excused = is_noise & (newton.gain <= MAX_EXCUSED * magnitude + (EXACT_ULPS * eps * size) ** 2)
+    return newton._replace(products=H.cost * (newton.products + NOISE_PROBES)), (newton.gain <= rounding) | is_excused
 
 
-def _on_piece(problem: _Scaled, u: jax.Array, g: jax.Array, eta: jax.Array) -> tuple[Linear, jax.Array, bool]:
-    """Products with P; the slope P r; and whether P is exact, and no difference."""
+def _noise_of_slope(problem: _Scaled, piece: _Piece, point: Point, times_H: Linear) -> jax.Array:
+    """What the rounding of u, and of the gradient itself, can do to each entry of P r."""
+    u = point.x / problem.metric
+    g = problem.metric * point.grad
+
+    def probe(seed: jax.Array) -> jax.Array:
+        signs = random_signs(seed, u)
+        return jnp.abs(piece.tangent(times_H(signs * u) + signs * g))
+
+    terms = jnp.max(jax.lax.map(probe, jnp.arange(NOISE_PROBES, dtype=jnp.int32)), axis=0)
+    if not problem.knows_penalty:  # then the slope is a difference of points
+        terms += jnp.abs(u) / piece.eta
+    return ULPS * problem.smooth.eps * terms
+
+
+def _piece_at(problem: _Scaled, u: jax.Array, g: jax.Array, eta: jax.Array) -> _Piece:
     z = u - eta * g
     prox = functools.partial(problem.prox, eta=eta)
     if is_exact := has_derivative(prox, z):
@@ -141,9 +156,9 @@ def _on_piece(problem: _Scaled, u: jax.Array, g: jax.Array, eta: jax.Array) -> t
             return ratio(prox(z + h * v) - nearest, h)
 
     if problem.knows_penalty:  # then even one that is lost in the rounding of z counts
-        return tangent, tangent(g + finite(jax.grad(problem.penalty)(u))), is_exact
+        return _Piece(tangent, tangent(g + finite(jax.grad(problem.penalty)(u))), is_exact, eta)
     lost = (u - z) - eta * g
-    return tangent, tangent((u - nearest) - tangent(lost)) / eta, is_exact
+    return _Piece(tangent, tangent((u - nearest) - tangent(lost)) / eta, is_exact, eta)
 
 
 class _Rung(NamedTuple):

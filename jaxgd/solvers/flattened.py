@@ -24,8 +24,8 @@ class Point(NamedTuple):
     grad: jax.Array  # of all but the l1 penalty
 
 
-class Face(NamedTuple):
-    """A box that holds a point, and on which the objective is smooth: the bounds, or an orthant of an l1 penalty."""
+class ActiveSet(NamedTuple):
+    """The variables that are held at a point, and a box on which the objective is smooth: bounds, or an orthant."""
 
     slope: jax.Array  # the gradient on this box; 0 for a variable that is held
     free: jax.Array  # False for a variable that is held, as the gradient presses it against a side
@@ -64,6 +64,17 @@ def unravel(x: jax.Array, like: Tree) -> Tree:
     return structure.unflatten(rebuilt)
 
 
+def name_of_entry(tree: Tree, index: int) -> str:
+    """How to reach the entry at this index of `ravel(tree)`, such as "['w'][2]"."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        size = leaf.size * (2 if jnp.iscomplexobj(leaf) else 1)
+        if index < size:
+            place = [int(i) for i in np.unravel_index(index % leaf.size, leaf.shape)]
+            return jax.tree_util.keystr(path) + str(place or "")
+        index -= size
+    return ""
+
+
 def _placed(x: jax.Array, spec: PartitionSpec, like: jax.Array) -> jax.Array:
     sharding = jax.typeof(like).sharding
     return jax.sharding.reshard(x, sharding.update(spec=spec)) if any(sharding.spec) else x
@@ -78,7 +89,7 @@ def on_mesh_of(tree: Tree) -> contextlib.AbstractContextManager[Any]:
     return jax.set_mesh(placed[0].sharding.mesh)
 
 
-class Landscape:
+class Flattened:
     """F(x) = f(x) + l1 |x| + l2 x^2 / 2 on lower <= x <= upper, for parameters like `like`. It lives in one trace."""
 
     def __init__(self, objective: Objective, prox: ProxFn | None, like: Tree) -> None:
@@ -99,14 +110,14 @@ class Landscape:
 
     @property
     def has_sides(self) -> bool:
-        """Whether a face may be less than the whole space."""
+        """Whether any variable can be held."""
         return self.bounds is not None or self.strengths is not None
 
     def params(self, x: jax.Array) -> Tree:
         return unravel(x, self.like)
 
     def feasible(self, x: jax.Array) -> jax.Array:
-        return x if self.bounds is None else Face(x, x, *self.bounds).clip(x)
+        return x if self.bounds is None else ActiveSet(x, x, *self.bounds).clip(x)
 
     def _penalty(self, x: jax.Array) -> jax.Array | float:
         if self.strengths is None:
@@ -127,13 +138,13 @@ class Landscape:
             grad += self.strengths[1] * x
         return Point(x, value.astype(x.dtype) + self._penalty(x), grad)
 
-    def face(self, point: Point) -> Face:
-        """The face on which to go downhill from `point`. For l1 it is the orthant of Andrew and Gao (2007)."""
+    def active_set(self, point: Point) -> ActiveSet:
+        """The active set with which to go downhill from `point`. For l1 it is the orthant of Andrew and Gao (2007)."""
         x = point.x
         slope = point.grad
         everywhere = jnp.full_like(x, jnp.inf)
         if not self.has_sides:
-            return Face(slope, jnp.ones_like(x, bool), -everywhere, everywhere)
+            return ActiveSet(slope, jnp.ones_like(x, bool), -everywhere, everywhere)
         lower, upper = self.bounds or (-everywhere, everywhere)
         if self.strengths is not None:
             l1 = self.strengths[0]
@@ -142,7 +153,7 @@ class Landscape:
             lower = jnp.where((l1 > 0) & positive, 0, lower)
             upper = jnp.where((l1 > 0) & ~positive, 0, upper)
         held = ((x <= lower) & (slope > 0)) | ((x >= upper) & (slope < 0)) | (lower == upper)
-        return Face(jnp.where(held, 0, slope), ~held, lower, upper)
+        return ActiveSet(jnp.where(held, 0, slope), ~held, lower, upper)
 
     def gradient(self, x: jax.Array) -> jax.Array:
         return self.point(x).grad

@@ -1,0 +1,71 @@
+"""The quadratic model of an objective at the point that is being judged."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._tree import Scalar
+from jaxgd.solvers import spectrum as spectra
+from jaxgd.solvers.curvature import NewtonStep, equilibrate, hessian, newton_by_products
+from jaxgd.solvers.flattened import ActiveSet, Flattened, Point
+from jaxgd.solvers.spectrum import Spectrum
+from jaxgd.solvers.vectors import finite, norm, sums
+from jaxgd.solvers.verdict.base import Known
+
+MOST_FORMED = 64  # variables. Their Hessian takes about as many products as conjugate gradients would.
+SHIFT = 4  # in eps: the rounding of a scaled Hessian. Added to it, a redundant variable leaves it positive definite.
+
+
+class Model(NamedTuple):
+    newton: NewtonStep
+    spectrum: Spectrum | None  # None for many variables
+    net_size: jax.Array  # sqrt(x'Hx). It is far below `newton.size` where the variables' terms cancel.
+    evaluations: jax.Array
+
+
+def build(
+    flattened: Flattened, point: Point, active: ActiveSet, height: jax.Array, max_products: Scalar, known: Known | None
+) -> Model:
+    """`height` is a decrease that is large for the objective."""
+    if known is not None and known.spectrum is not None:
+        held = spectra.with_slopes(known.spectrum, point, active, flattened.eps)
+        return _of_spectrum(held._replace(evaluations=jnp.int32(0)), point, active, flattened.eps)
+    is_formed = point.x.size <= MOST_FORMED
+    scale = jnp.ones_like(point.x) if known is None else known.scale
+    balancing = jnp.int32(0)
+    if known is None and not (is_formed and flattened.has_second_derivative):  # an exact Hessian shows its own scale
+        scale, _, balancing = equilibrate(flattened, point, scale, height)
+    if is_formed:
+        spectrum = spectra.decompose(flattened, point, active, scale, jnp.inf, height)
+        model = _of_spectrum(spectrum, point, active, flattened.eps)
+    else:
+        model = _by_products(flattened, point, active, scale, max_products)
+    return model._replace(evaluations=model.evaluations + balancing)
+
+
+def _of_spectrum(spectrum: Spectrum, point: Point, active: ActiveSet, eps: float) -> Model:
+    along_vectors = spectrum.coordinates(jnp.where(active.free, point.x, 0))
+    net_size = norm(jnp.sqrt(jnp.abs(spectrum.values)) * along_vectors)
+    return Model(spectra.newton_step(spectrum, point.x, eps), spectrum, net_size, spectrum.evaluations)
+
+
+def _by_products(
+    flattened: Flattened, point: Point, active: ActiveSet, scale: jax.Array, max_products: Scalar
+) -> Model:
+    eps = flattened.eps
+    H = hessian(flattened, point, scale)
+    u = point.x / scale
+    size = norm(u)
+    shift = SHIFT * (eps if flattened.has_second_derivative else eps**0.5)
+    free_scale = jnp.where(active.free, scale, 0)
+
+    def times(v: jax.Array) -> jax.Array:
+        return free_scale * finite(H.times(free_scale * v))
+
+    found = newton_by_products(
+        times, free_scale * active.slope, active.free, point.value, size, shift, eps, max_products
+    )
+    newton = NewtonStep(free_scale * found.step, found.gain, free_scale * found.bend, size)
+    net_size = jnp.sqrt(jnp.abs(sums(u * times(u))[0]))
+    return Model(newton, None, net_size, H.cost * (found.products + 1))
