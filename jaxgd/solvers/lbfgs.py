@@ -5,7 +5,7 @@ H_0 = gamma diag(scale)^2, the compact form of Byrd, Nocedal and Schnabel (1994)
 
     a = R^-1 S g          r = H_0 (g - Y^T a)          H g = r + S^T R^-T (diag(R) a - Y r).
 
-A step is one trial of x - length H g, projected on the active set; variables that are held take no part. The scale is
+A step is one trial of x - length H g, projected on the bounds; variables that are held take no part. The scale is
 measured only once a run is long or has come to rest, so that an easy problem never pays for it.
 """
 
