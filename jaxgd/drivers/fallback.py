@@ -12,7 +12,7 @@ from jaxgd.drivers.carry import Carry, Fallback, Look
 from jaxgd.drivers.stopping import DIVERGENCE, RUNNING, Status
 from jaxgd.solvers.base import Solver
 
-MOST_LOST = 1024  # steps, from the last finite state to a blow-up
+MOST_APART = 1024  # steps, between two looks
 
 
 def look(carry: Carry, is_time: Scalar, t: Scalar, params: Tree, last_loss: Scalar) -> Carry:

@@ -250,7 +250,7 @@ class Job(Node):
         new = where(is_accepted, like(checked, old), old)
         status = like(jnp.where(is_running, checked.status, carry.status), carry.status)
         row = self.row(now._replace(step=jnp.where(is_accepted, now.step, -1)), metrics)
-        state = carry.state if better_state is None else where(status == RUNNING, better_state, carry.state)
+        state = carry.state if better_state is None else where(is_accepted, better_state, carry.state)
         untouched = {"log": carry.log, "recent": carry.recent, "fallback": carry.fallback}
         return new._replace(state=state, status=status, **untouched), row
 
@@ -263,6 +263,8 @@ class Job(Node):
             report = Report(params, metrics.pop("value"), carry.log.grad_norm, carry.last.report.gap)
         else:
             report = solver.report(carry.state)
+            if self.goal.to_minimum:  # a check that ends the run shows what the one before it did, at the same step
+                report = where(t == carry.last.step, carry.last.report, report)
             metrics = self.objective_with(model_state).metrics(report.params)
         report = like(report._replace(gap=jax.lax.stop_gradient(report.gap)), carry.last.report)
         score = self.score(report.params, model_state, report.value)

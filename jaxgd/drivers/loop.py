@@ -46,7 +46,8 @@ def advance(lanes: Any, carry: Carry, rows: Row, span: Span, fetched: Tree) -> t
 
     def goes_on(state: tuple[Any, ...]) -> jax.Array:
         t, is_check_next, carry, _ = state
-        return in_any_lane(jnp.any(carry.status == RUNNING)) & (is_check_next | (t < span.stop))
+        has_work = is_check_next | (t < span.stop) | jnp.any(fallback.is_due(carry))
+        return in_any_lane(jnp.any(carry.status == RUNNING)) & has_work
 
     def turn(state: tuple[Any, ...]) -> tuple[Any, ...]:
         t, is_check_next, carry, rows = state
@@ -64,10 +65,10 @@ def advance(lanes: Any, carry: Carry, rows: Row, span: Span, fetched: Tree) -> t
 
 
 def _checks_for_fallback(job: Job, t: jax.Array) -> Scalar:
-    """On all the rows a check costs about a step. So it takes the place of a look, however far apart the others are."""
+    """On all the rows the steps log no loss. So a check takes the place of a look, however rare the others are."""
     if job.source.random or not job.has_fallback:
         return False
-    blocks = 1 if jax.default_backend() == "cpu" else max(fallback.MOST_LOST // job.block, 1)
+    blocks = 1 if jax.default_backend() == "cpu" else max(fallback.MOST_APART // job.block, 1)
     return remainder(t, blocks * job.block) == 0
 
 

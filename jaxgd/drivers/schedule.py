@@ -50,7 +50,7 @@ def planned(compiler: Compiler, job: Job, start: Start, options: Options) -> Job
 def _share_of_batch(job: Job) -> float:
     """Of the rows of a report."""
     rows = job.objective.rows if job.observers.report_on is None else row_count(job.observers.report_on)
-    return (job.objective.batch_size or 1) / (rows or 1)
+    return job.objective.batch_size / rows if job.objective.batch_size and rows else 1
 
 
 def _forward(job: Job, params: Tree, model_state: Tree) -> jax.Array:

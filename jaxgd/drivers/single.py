@@ -10,7 +10,7 @@ import numpy as np
 from jaxgd._internals import is_tracer
 from jaxgd._tree import Scalar, Tree, like, load_keys
 from jaxgd._user_code import reveal
-from jaxgd.drivers import fallback, losses, stopping
+from jaxgd.drivers import losses, stopping
 from jaxgd.drivers.carry import Carry, Snapshot
 from jaxgd.drivers.host import devices
 from jaxgd.drivers.host import runner as runners
@@ -188,9 +188,8 @@ def first_bad_step(runner: Runner, result: Result) -> int | None:
     (group,) = runner.groups
     if job.source.random or not job.has_fallback:
         return losses.first_not_finite(group.carry.log)
-    stop = min(runner.end, result.steps + fallback.MOST_LOST)
-    step = int(runner.compiler.run(_replay, group.lanes, result.state, np.int32(result.steps), np.int32(stop)))
-    return step if step <= stop else None
+    step = int(runner.compiler.run(_replay, group.lanes, result.state, np.int32(result.steps), np.int32(runner.end)))
+    return step if step <= runner.end else None
 
 
 def _replay(job: Job, state: Tree, t: jax.Array, stop: jax.Array) -> jax.Array:

@@ -22,7 +22,11 @@ COUNTS = (
 )
 NUMBER = "a number"  # stands for each literal and captured array, in a digest of operations
 CALLS = "jit", "remat2", "closed_call"
-IDENTITIES = "convert_element_type", "copy", "device_put", "name", "reshard", "sharding_constraint"
+LAYOUTS = (  # the parameters that say where an operation's entries go, and in what precision
+    *("dimension_numbers", "permutation", "dimension", "dimensions", "broadcast_dimensions"),
+    *("new_sizes", "sizes", "reverse", "new_dtype"),
+)
+IDENTITIES = "copy", "device_put", "name", "reshard", "sharding_constraint"
 COMMUTATIVE = "add", "mul", "max", "min", "and", "or"
 
 
@@ -162,10 +166,10 @@ def operations(jaxpr: Any, captured: int) -> str:
     `jax.checkpoint`, a print, a sharding, the order of the statements.
     """
     inputs = len(jaxpr.constvars) + len(jaxpr.invars)
-    return _digest(_terms_of(jaxpr, [NUMBER] * captured + [f"input {i}" for i in range(inputs - captured)]))
+    return _digest(_expressions(jaxpr, [NUMBER] * captured + [f"input {i}" for i in range(inputs - captured)]))
 
 
-def _terms_of(jaxpr: Any, inputs: list[str]) -> list[str]:
+def _expressions(jaxpr: Any, inputs: list[str]) -> list[str]:
     """For each output, a digest of its expression in the last of the inputs."""
     terms = dict(zip(reversed([*jaxpr.constvars, *jaxpr.invars]), reversed(inputs), strict=False))
 
@@ -176,16 +180,24 @@ def _terms_of(jaxpr: Any, inputs: list[str]) -> list[str]:
         name = equation.primitive.name
         operands = [term(atom) for atom in equation.invars]
         bodies = _internals.inner_jaxprs(equation)
-        if name in IDENTITIES:
+        if name in IDENTITIES or _is_idle_cast(equation, operands):
             outputs = operands
         elif name in CALLS:
-            outputs = _terms_of(bodies[0], operands)
+            outputs = _expressions(bodies[0], operands)
         else:
             inner = [operations(body, len(body.consts)) for body in bodies]
-            whole = _digest([name, *inner, *(sorted(operands) if name in COMMUTATIVE else operands)])
+            layout = repr([equation.params.get(parameter) for parameter in LAYOUTS])
+            whole = _digest([name, layout, *inner, *(sorted(operands) if name in COMMUTATIVE else operands)])
             outputs = [f"{whole}[{i}]" for i in range(len(equation.outvars))]
         terms.update(zip(equation.outvars, outputs, strict=False))
     return [term(atom) for atom in jaxpr.outvars]
+
+
+def _is_idle_cast(equation: Any, operands: list[str]) -> bool:
+    """Whether it is one that JAX makes for a Python number, or not, depending on where a `jax.jit` stands."""
+    if equation.primitive.name != "convert_element_type":
+        return False
+    return operands == [NUMBER] or equation.invars[0].aval.dtype == equation.params["new_dtype"]
 
 
 def _digest(words: list[str]) -> str:

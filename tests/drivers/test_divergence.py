@@ -150,6 +150,7 @@ def test_a_long_run_on_all_its_rows_loses_at_most_a_block():
 def test_a_moment_that_overflowed_is_not_kept(source, tmp_path):
     spike = optax.scale_by_schedule(lambda t: jnp.where(t == 300, 1e30, 1.0))  # its square is inf, and Adam's step 0
     optimizer = optax.chain(spike, poisoned_at(900))
+    minimize(squares, W0, optimizer, steps=512, checkpoint=tmp_path, **SOURCES[source])  # a save that holds the inf
     result = minimize(squares, W0, optimizer, steps=2000, throw=False, checkpoint=tmp_path, **SOURCES[source])
     assert 200 < result.steps <= 300
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(result.state))

@@ -215,6 +215,7 @@ def with_term(term):
     [
         ("objective", with_term(lambda w: jnp.sum(beyond(w))), with_term(lambda w: jnp.max(beyond(w)))),
         ("objective", with_term(lambda w: jnp.sum(beyond(w) * w)), with_term(lambda w: jnp.sum(w) * beyond(w).sum())),
+        ("objective", with_term(lambda w: 1e-9 * w[0]), with_term(lambda w: 1e-9 * w[0].astype(jnp.bfloat16))),
         ("prox", {"prox": lambda w, step: w - beyond(w)}, {"prox": lambda w, step: w + beyond(w)}),
     ],
 )

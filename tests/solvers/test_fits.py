@@ -1,5 +1,7 @@
 """CONVERGED in float32 is true: SciPy in float64 finds nothing much lower nearby. What is out of reach warns."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -59,3 +61,26 @@ def test_a_gain_beside_a_stiff_variable_is_not_taken_for_its_rounding():
 
     with pytest.warns(ConvergenceWarning):  # its steps are too short to move the second variable
         assert minimize(giant, [1e6, 1.0], jaxgd.gd(1e-9)).status is Status.STALLED
+
+
+@pytest.mark.parametrize("size", [5, 100])
+@pytest.mark.slow
+def test_neither_a_vertex_nor_a_rayleigh_quotient_has_lost_digits(size):
+    vertex = minimize(lambda x: jnp.sum((x - 2) ** 2), np.zeros(size), prox=jaxgd.prox.box(-1, 1))
+    assert (vertex.status, vertex.value) == (Status.CONVERGED, size)
+    B = np.random.default_rng(0).normal(size=(size, size))
+    A = B @ B.T / size + np.eye(size)
+    lowest = minimize(lambda x: x @ (A @ x) / (x @ x), np.ones(size))
+    assert lowest.status is Status.CONVERGED
+    np.testing.assert_allclose(lowest.value, np.linalg.eigvalsh(A)[0], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_run_that_leaves_a_plateau_saves_the_rows_of_the_whole_run(tmp_path):
+    t = np.linspace(0, 5000, 100)
+    fit = functools.partial(minimize, decay, dict.fromkeys("abc", 1.0), args=(t, 5 * np.exp(-t / 1000) + 2))
+    whole = fit(checkpoint=jaxgd.Checkpoint(tmp_path, every=1, keep=None))
+    for step in range(1, whole.steps):
+        np.testing.assert_array_equal(
+            jaxgd.load(tmp_path, step=step).history["value"], whole.history["value"][: step + 1]
+        )

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd.batches.arrays import size_in_bytes
-from jaxgd.drivers import fallback, stopping
+from jaxgd.drivers import stopping
 from jaxgd.drivers.carry import Carry
 from jaxgd.drivers.checkpoint import resume
 from jaxgd.drivers.checkpoint.call import Call
@@ -96,10 +96,11 @@ class Saver:
             return
         has_state_in_result = Status.DIVERGED not in np.ravel(result.status)  # or a lane may have fallen back
         lean = [group._replace(carry=group.carry._replace(state=None)) for group in unended]
+        carries = runner.carries(lean if has_state_in_result else unended)
         run = {
             "step": runner.t,
             "every": runner.history.every,
-            "carries": [_stored(carry) for carry in runner.carries(lean if has_state_in_result else unended)],
+            "carries": [_stored(carry, runner.t) for carry in carries],
             "sweep": runner.position,
             "told": runner.options.callback and runner.history.told,
         }
@@ -120,8 +121,8 @@ def _has_diverged(result: Result) -> bool:
     return bool(np.all(result.status == Status.DIVERGED))
 
 
-def _stored(carry: Carry) -> Carry:
-    """The stopping state goes by the names of its fields. A fallback that is about to be replaced is left out."""
-    if not np.any((carry.status == RUNNING) & np.logical_not(fallback.is_due(carry))):
+def _stored(carry: Carry, t: int) -> Carry:
+    """The stopping state goes by the names of its fields. A fallback that is the state of step t is left out."""
+    if carry.fallback is not None and not np.any((carry.status == RUNNING) & (carry.fallback.step < t)):
         carry = carry._replace(fallback=None)
     return carry._replace(stopping=stopping.on_host(carry.stopping)._asdict())

@@ -20,7 +20,8 @@ SHIFT = 4  # in eps: the rounding of a scaled Hessian. Added to it, a redundant 
 class Model(NamedTuple):
     newton: NewtonStep
     spectrum: Spectrum | None  # None for many variables
-    net_size: jax.Array  # sqrt(x'Hx). It is far below `newton.size` where the variables' terms cancel.
+    gross_size: jax.Array  # of the free variables, each by itself: the root of the sum of H_ii x_i^2
+    net_size: jax.Array  # and together: sqrt(x'Hx), which is far less where their terms cancel
     evaluations: jax.Array
 
 
@@ -46,8 +47,8 @@ def build(
 
 def _of_spectrum(spectrum: Spectrum, point: Point, active: ActiveSet, eps: float) -> Model:
     along_vectors = spectrum.coordinates(jnp.where(active.free, point.x, 0))
-    net_size = norm(jnp.sqrt(jnp.abs(spectrum.values)) * along_vectors)
-    return Model(spectra.newton_step(spectrum, point.x, eps), spectrum, net_size, spectrum.evaluations)
+    sizes = norm(along_vectors), norm(jnp.sqrt(jnp.abs(spectrum.values)) * along_vectors)
+    return Model(spectra.newton_step(spectrum, point.x, eps), spectrum, *sizes, spectrum.evaluations)
 
 
 def _by_products(
@@ -68,4 +69,4 @@ def _by_products(
     )
     newton = NewtonStep(free_scale * found.step, found.gain, free_scale * found.bend, size)
     net_size = jnp.sqrt(jnp.abs(sums(u * times(u))[0]))
-    return Model(newton, None, net_size, H.cost * (found.products + 1))
+    return Model(newton, None, norm(jnp.where(active.free, u, 0)), net_size, H.cost * (found.products + 1))

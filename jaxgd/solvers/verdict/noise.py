@@ -38,9 +38,7 @@ def measure(flattened: Flattened, point: Point, active: ActiveSet, size: jax.Arr
         slopes = spectrum and spectrum.along(slope)
         return jnp.maximum(steepest, jnp.abs(slope)), (change, change - explained, slopes)
 
-    steepest, (changes, errors, slopes) = jax.lax.scan(
-        jitter, jnp.abs(active.slope), jnp.arange(JITTERS, dtype="int32")
-    )
+    steepest, (changes, errors, slopes) = jax.lax.scan(jitter, jnp.abs(point.grad), jnp.arange(JITTERS, dtype="int32"))
     value = jnp.abs(point.value)
     is_smooth = jnp.abs(changes) < JUMP_ULPS * eps * (value + size**2)
 

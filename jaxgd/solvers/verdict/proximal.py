@@ -28,7 +28,7 @@ from jaxgd.solvers.verdict.base import Past, Verdict
 
 RUNG = 8.0  # between the lengths of trial steps: the best of them has a third of the best gain at least
 ULPS = 16  # the rounding of a value, of a prox, and of an iterate that has come to rest
-SHIFT = 32  # in eps, added to Newton's system: it covers the rounding of P, which may come from an SVD
+PIECE_SHIFT = 32  # in eps, added to Newton's system: it covers the rounding of P, which may come from an SVD
 NOISE_PROBES = 3  # of random signs, so that the terms of a gradient's rounding error cannot cancel in them all
 EXACT_ULPS = 32  # of x: a fit to within so many is exact
 
@@ -111,7 +111,7 @@ def _newton_on_piece(
         along = piece.tangent(units * w)
         return units * (units * w - along + piece.tangent(times_H(along)))
 
-    shift = SHIFT * (eps if piece.is_exact and problem.smooth.has_second_derivative else eps**0.5)
+    shift = PIECE_SHIFT * (eps if piece.is_exact and problem.smooth.has_second_derivative else eps**0.5)
     everywhere = jnp.ones_like(point.x, bool)
     newton = newton_by_products(
         times_system, units * piece.slope, everywhere, magnitude, size, shift, eps, max_products

@@ -43,11 +43,12 @@ def examine(flattened: Flattened, point: Point, past: Past, max_products: Scalar
     is_idle = _lie_on_plateau(point, directions, trials, noise, eps) | _bend_in_vain(point, active, model, eps)
     on_plateau = jnp.any(is_idle) & ~has_lower & (jnp.abs(point.value) > past.nothing(eps))
     has_lost_digits = _rounding_costs_much(point, model, eps) | _may_hide_a_direction(model, eps)
+    has_lost_digits &= ~_is_scale_free(point, trials, eps)
     is_confirmed = (at_rounding | (has_vanished & _is_still(point, newton, eps))) & ~on_plateau & ~has_lost_digits
     at_minimum = is_confirmed | (has_vanished & past.is_at_origin(point, trials.at_origin, eps))
 
     is_unresolved, most_involved = _unresolved(point, model, sure_gains > noise.of_value, eps)
-    obstacle = jnp.where(has_lost_digits | is_unresolved, Obstacle.COLLINEAR, Obstacle.UNKNOWN)
+    obstacle = jnp.where((has_lost_digits | is_unresolved) & ~has_lower, Obstacle.COLLINEAR, Obstacle.UNKNOWN)
     return Verdict(
         at_minimum,
         newton.gain,
@@ -120,9 +121,14 @@ def _bend_in_vain(point: Point, active: ActiveSet, model: Model, eps: float) -> 
     return (shares == jnp.max(shares)) & (spectrum.values[-1] < -(eps**0.5)) & ~is_blocked
 
 
+def _is_scale_free(point: Point, trials: Trials, eps: float) -> jax.Array:
+    """Whether the length of x has no effect, as in a Rayleigh quotient. Then x'Hx is 0, and no digits are lost."""
+    return jnp.abs(trials.at_quarter - point.value) <= eps**0.5 * jnp.abs(point.value)
+
+
 def _rounding_costs_much(point: Point, model: Model, eps: float) -> jax.Array:
     """Whether terms cancel, and the gain that their rounding would excuse is a share of the value that matters."""
-    cancels = model.newton.size > CANCELLATION * model.net_size
+    cancels = model.gross_size > CANCELLATION * model.net_size
     excusable = MAX_EXCUSED * jnp.abs(point.value) + (VANISHED_ULPS * eps * model.net_size) ** 2
     return cancels & (model.newton.gain > excusable)
 
@@ -132,7 +138,7 @@ def _may_hide_a_direction(model: Model, eps: float) -> jax.Array:
 
     Each power of a column that lies far from 0 is nearer to the lower ones than the last. So that may be the next.
     """
-    cancels = model.newton.size * eps**0.5 > model.net_size
+    cancels = model.gross_size * eps**0.5 > model.net_size
     return cancels & (model.spectrum is None or jnp.any(jnp.abs(model.spectrum.values) <= (FINEST * eps) ** 2))
 
 

@@ -31,7 +31,8 @@ class Directions(NamedTuple):
 
 class Trials(NamedTuple):
     lowest: Point
-    at_origin: jax.Array  # the value at x = 0
+    at_origin: jax.Array  # the value at x = 0,
+    at_quarter: jax.Array  # and at x / 4, which rounds nothing
     near: jax.Array  # for each group of flat variables, the change of the value where they move a little,
     shrunk: jax.Array  # and its largest where they shrink far
     evaluations: jax.Array
@@ -42,6 +43,7 @@ def search(flattened: Flattened, point: Point, active: ActiveSet, directions: Di
     # Each row has a group, and the factors of its variables, of the others, of Newton's step and of the bend.
     always = [
         (0, 0, 0, 0, 0),
+        (0, 1 / 4, 1 / 4, 0, 0),
         *((0, 1, 1, length, 0) for length in NEWTON_LENGTHS),
         *((0, 1, 1, 0, length) for length in BEND_LENGTHS),
     ]
@@ -57,9 +59,9 @@ def search(flattened: Flattened, point: Point, active: ActiveSet, directions: Di
         new = flattened.point(
             active.clip(x + of_newton * finite(directions.newton) + of_bend * finite(directions.bend))
         )
-        is_lower = (i > 0) & (new.value < lowest.value) & jnp.isfinite(new.value + jnp.sum(new.grad))
+        is_lower = (i > 1) & (new.value < lowest.value) & jnp.isfinite(new.value + jnp.sum(new.grad))
         return where(is_lower, new, lowest), values.at[i].set(new.value)
 
     lowest, values = jax.lax.fori_loop(jnp.int32(0), count, attempt, (point, jnp.full(len(rows), point.value)))
     changes = finite(jnp.abs(values[len(always) :] - point.value)).reshape(MOST_GROUPS, -1)
-    return Trials(lowest, values[0], changes[:, 0], jnp.max(changes[:, 1 : 1 + len(SHRUNK)], 1), count)
+    return Trials(lowest, values[0], values[1], changes[:, 0], jnp.max(changes[:, 1 : 1 + len(SHRUNK)], 1), count)
