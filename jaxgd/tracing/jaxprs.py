@@ -20,14 +20,6 @@ COUNTS = (
     *("y", "length", "k", "axis", "axes", "start_indices", "limit_indices", "strides", "slice_sizes"),
     *("padding_config", "window_dimensions", "window_strides"),
 )
-NUMBER = "a number"  # stands for each literal and captured array, in a digest of operations
-CALLS = "jit", "remat2", "closed_call"
-LAYOUTS = (  # the parameters that say where an operation's entries go, and in what precision
-    *("dimension_numbers", "permutation", "dimension", "dimensions", "broadcast_dimensions"),
-    *("new_sizes", "sizes", "reverse", "new_dtype"),
-)
-IDENTITIES = "copy", "device_put", "name", "reshard", "sharding_constraint"
-COMMUTATIVE = "add", "mul", "max", "min", "and", "or"
 
 
 class UnknownComputationError(Exception):
@@ -135,9 +127,7 @@ def numbers(jaxpr: Any, known: Sequence[Any], with_rules: bool = True) -> Iterat
 
     def value(atom: Any) -> Any:
         x = atom.val if _internals.is_literal(atom) else values.get(atom)
-        if isinstance(x, jax.Ref):
-            return x[...]
-        return x if x is None or isinstance(x, jax.Array) else np.asarray(x, atom.aval.dtype)
+        return None if x is None else as_array(atom, x)
 
     for equation in jaxpr.eqns:
         operands = [value(atom) for atom in equation.invars]
@@ -151,57 +141,19 @@ def numbers(jaxpr: Any, known: Sequence[Any], with_rules: bool = True) -> Iterat
     yield from (x for atom in jaxpr.outvars if (x := value(atom)) is not None)
 
 
+def as_array(atom: Any, x: Any) -> Any:
+    """The value x of a literal or of a captured input."""
+    if isinstance(x, jax.Ref):
+        return x[...]
+    return x if isinstance(x, jax.Array) else np.asarray(x, atom.aval.dtype)
+
+
 def _numbers_of_rule(equation: Any) -> list[Any]:
     """Those of a custom derivative, such as a limit at which it clips the gradient."""
     with contextlib.suppress(Exception):  # a rule is the user's code, and may raise anything
         rule = _internals.rule(equation)
         return list(numbers(rule.jaxpr, rule.captured, with_rules=False))  # it may call its own function
     return []
-
-
-def operations(jaxpr: Any, captured: int) -> str:
-    """A digest of the operations that lead to a computation's outputs, which is the same in every process.
-
-    It leaves out the numbers, among them the first `captured` inputs, and whatever changes no value: a `jax.jit`, a
-    `jax.checkpoint`, a print, a sharding, the order of the statements.
-    """
-    inputs = len(jaxpr.constvars) + len(jaxpr.invars)
-    return _digest(_expressions(jaxpr, [NUMBER] * captured + [f"input {i}" for i in range(inputs - captured)]))
-
-
-def _expressions(jaxpr: Any, inputs: list[str]) -> list[str]:
-    """For each output, a digest of its expression in the last of the inputs."""
-    terms = dict(zip(reversed([*jaxpr.constvars, *jaxpr.invars]), reversed(inputs), strict=False))
-
-    def term(atom: Any) -> str:
-        return NUMBER if _internals.is_literal(atom) else terms.get(atom, NUMBER)
-
-    for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        operands = [term(atom) for atom in equation.invars]
-        bodies = _internals.inner_jaxprs(equation)
-        if name in IDENTITIES or _is_idle_cast(equation, operands):
-            outputs = operands
-        elif name in CALLS:
-            outputs = _expressions(bodies[0], operands)
-        else:
-            inner = [operations(body, len(body.consts)) for body in bodies]
-            layout = repr([equation.params.get(parameter) for parameter in LAYOUTS])
-            whole = _digest([name, layout, *inner, *(sorted(operands) if name in COMMUTATIVE else operands)])
-            outputs = [f"{whole}[{i}]" for i in range(len(equation.outvars))]
-        terms.update(zip(equation.outvars, outputs, strict=False))
-    return [term(atom) for atom in jaxpr.outvars]
-
-
-def _is_idle_cast(equation: Any, operands: list[str]) -> bool:
-    """Whether it is one that JAX makes for a Python number, or not, depending on where a `jax.jit` stands."""
-    if equation.primitive.name != "convert_element_type":
-        return False
-    return operands == [NUMBER] or equation.invars[0].aval.dtype == equation.params["new_dtype"]
-
-
-def _digest(words: list[str]) -> str:
-    return hashlib.sha256(repr(words).encode()).hexdigest()[:16]
 
 
 def footprint(jaxpr: Any) -> int:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -216,6 +217,7 @@ def with_term(term):
         ("objective", with_term(lambda w: jnp.sum(beyond(w))), with_term(lambda w: jnp.max(beyond(w)))),
         ("objective", with_term(lambda w: jnp.sum(beyond(w) * w)), with_term(lambda w: jnp.sum(w) * beyond(w).sum())),
         ("objective", with_term(lambda w: 1e-9 * w[0]), with_term(lambda w: 1e-9 * w[0].astype(jnp.bfloat16))),
+        ("objective", with_term(lambda w: 1e-9 * w[0] + 2e-9 * w[1]), with_term(lambda w: 1e-9 * w[1] + 2e-9 * w[0])),
         ("prox", {"prox": lambda w, step: w - beyond(w)}, {"prox": lambda w, step: w + beyond(w)}),
     ],
 )
@@ -226,13 +228,15 @@ def test_other_operations_on_the_same_numbers_are_refused(part, old, new, tmp_pa
 
 
 def test_what_changes_no_value_is_the_same_run(tmp_path):
-    def tidied(w, batch):
-        jax.debug.callback(lambda _: None, w)
-        fit = jax.checkpoint(squares)(w, batch)
-        return jnp.sum(jnp.abs(w)) + fit
+    weights = jnp.arange(4.0)
 
-    first = run(**with_term(lambda w: jnp.sum(jnp.abs(w))), checkpoint=tmp_path)
-    assert_same(run(tidied, checkpoint=tmp_path), first)
+    def tidied(w, batch):
+        jax.debug.callback(lambda _: None, w.mean())
+        return jnp.sum(weights * jnp.abs(w)) + squares(w, batch)
+
+    first = run(**with_term(lambda w: jnp.sum(weights * jnp.abs(w))), checkpoint=tmp_path)
+    for wrap in (jax.checkpoint, equinox.filter_jit):
+        assert_same(run(wrap(tidied), checkpoint=tmp_path), first)
 
 
 @pytest.mark.parametrize("objective", [penalised(0.3), penalised(X[0]), reading_table(TABLE), clipped_gradient(0.3)])

@@ -84,3 +84,13 @@ def test_a_run_that_leaves_a_plateau_saves_the_rows_of_the_whole_run(tmp_path):
         np.testing.assert_array_equal(
             jaxgd.load(tmp_path, step=step).history["value"], whole.history["value"][: step + 1]
         )
+
+
+@pytest.mark.parametrize("size", [3, 100])
+@pytest.mark.slow
+def test_a_flat_minimum_converges_and_a_flat_start_at_zero_is_left(size):
+    flat = minimize(lambda x: jnp.sum(jnp.maximum(jnp.abs(x) - 1, 0) ** 2), np.linspace(3, 0.5, size))
+    product = minimize(lambda x: (x[0] * x[1] * x[2] - 1) ** 2, np.zeros(size))
+    for result in (flat, product):
+        assert result.status is Status.CONVERGED
+        assert result.value < 1e-10

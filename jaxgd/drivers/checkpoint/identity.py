@@ -15,8 +15,8 @@ from jaxgd._user_code import is_array
 from jaxgd.drivers.checkpoint import numbers, probes
 from jaxgd.drivers.checkpoint.call import Call
 from jaxgd.storage import changes
-from jaxgd.tracing import jaxprs
 from jaxgd.tracing.compile import Compiler
+from jaxgd.tracing.expressions import expression
 from jaxgd.tracing.jaxprs import SMALL_BYTES
 
 LIBRARIES = "jaxgd", "jax", "jaxlib", "optax", "flax", "equinox", "haiku"  # whose own literals stand in a trace
@@ -34,27 +34,27 @@ class Identity:
         self.counts = probes.counts_over(steps, call.specimens[0].params)
         self.probes = self._probes_at(self.counts)
         traces = numbers.traces_of(compiler, call.specimens)
-        self.operations = {
-            part: [jaxprs.operations(trace.jaxpr, len(trace.captured)) for trace in of_part]
-            for part, of_part in traces.items()
-        }
-        self.numbers = {  # held, so that no two of its arrays can share an `id`
+        found_numbers = {
             "arguments": numbers.in_arguments(call),
             "start": numbers.in_start(call),
             "traces": numbers.in_traces(traces),
         }
-        self.summaries: dict[int, changes.Summary] = {}  # of the arrays among those numbers, by their `id`
+        self.summaries: dict[int, tuple[Any, changes.Summary]] = {}  # each array is held, lest another get its `id`
         self.arrays: dict[str, Any] = {}  # the same arrays, by their digests
         self.written = {
             kind: {part: [[name, self._written(x)] for name, x in found] for part, found in parts.items()}
-            for kind, parts in self.numbers.items()
+            for kind, parts in found_numbers.items()
+        }
+        self.expressions = {
+            part: [expression(trace.jaxpr, trace.captured, lambda x: _key(self._written(x))) for trace in of_part]
+            for part, of_part in traces.items()
         }
 
     @functools.cached_property
     def stored(self) -> dict[str, Any]:
         """What JSON keeps of it."""
         probed = {"counts": self.counts, "probes": self.probes.figures()}
-        return self.written | probed | {"operations": self.operations, "versions": _versions()}
+        return self.written | probed | {"expressions": self.expressions, "versions": _versions()}
 
     def _probes_at(self, counts: list[int]) -> probes.Probes:
         return probes.Probes(self.compiler, self.call.specimens, counts, probes.on_some_rows)
@@ -62,12 +62,13 @@ class Identity:
     def _written(self, x: Any) -> Any:
         """The text of a number, or the summary of an array."""
         if id(x) in self.summaries:
-            return self.summaries[id(x)]
+            return self.summaries[id(x)][1]
         is_key = is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
         array = jax.random.key_data(x) if is_key else x
         if not is_array(array) or not array.ndim:
             return _text(x)
-        summary = self.summaries[id(x)] = changes.summary(array)
+        summary = changes.summary(array)
+        self.summaries[id(x)] = x, summary
         self.arrays[summary["digest"]] = array
         return summary
 
@@ -82,17 +83,24 @@ class Identity:
             return found
 
         is_upgraded = any(now["versions"].get(name, version) != version for name, version in old["versions"].items())
-        for part, entries in old["traces"].items():
-            lists = entries, now["traces"][part]
-            if said := self._changes(part, *(map(_data_among, lists) if is_upgraded else lists)):
+        for part in old["traces"]:
+            if said := self._changes_of_code(part, old, is_upgraded):
                 found.setdefault(part, said)
-        for part, digests in old.get("operations", {}).items():
-            if not is_upgraded and digests != self.operations[part]:
-                found.setdefault(part, ["it does other operations on the same numbers"])
         if said := self._changes_of_start(old["start"]["x0"]):
             found["x0"] = said
         figures = now["probes"] if old["counts"] == now["counts"] else self._probes_at(old["counts"]).figures()
         return found | {part: [] for part in probes.differences(old["probes"], figures) if part not in found}
+
+    def _changes_of_code(self, part: str, old: dict[str, Any], is_upgraded: bool) -> list[str]:
+        """The expressions decide, and the lists of numbers say how. A save that has no expressions has those alone."""
+        lists = old["traces"][part], self.written["traces"][part]
+        if is_upgraded:
+            return self._changes(part, *map(_data_among, lists))
+        if "expressions" not in old:
+            return self._changes(part, *lists)
+        if old["expressions"][part] == self.expressions[part]:
+            return []
+        return self._changes(part, *lists) or ["it does other operations on the same numbers"]
 
     def _changes(self, part: str, old: list[Entry], new: list[Entry]) -> list[str]:
         keys = [[(name, _key(written)) for name, written in entries] for entries in (old, new)]

@@ -10,7 +10,7 @@ from jaxgd.solvers import spectrum as spectra
 from jaxgd.solvers.curvature import NewtonStep, equilibrate, hessian, newton_by_products
 from jaxgd.solvers.flattened import ActiveSet, Flattened, Point
 from jaxgd.solvers.spectrum import Spectrum
-from jaxgd.solvers.vectors import finite, norm, sums
+from jaxgd.solvers.vectors import finite, norm, project, random_signs, sums
 from jaxgd.solvers.verdict.base import Known
 
 MOST_FORMED = 64  # variables. Their Hessian takes about as many products as conjugate gradients would.
@@ -46,8 +46,10 @@ def build(
 
 
 def _of_spectrum(spectrum: Spectrum, point: Point, active: ActiveSet, eps: float) -> Model:
-    along_vectors = spectrum.coordinates(jnp.where(active.free, point.x, 0))
-    sizes = norm(along_vectors), norm(jnp.sqrt(jnp.abs(spectrum.values)) * along_vectors)
+    x = jnp.where(active.free, point.x, 0)
+    curvatures = jnp.abs(spectrum.values)
+    diagonal = project(spectrum.vectors**2, curvatures)
+    sizes = norm(jnp.sqrt(diagonal) * x / spectrum.scale), norm(jnp.sqrt(curvatures) * spectrum.coordinates(x))
     return Model(spectra.newton_step(spectrum, point.x, eps), spectrum, *sizes, spectrum.evaluations)
 
 
@@ -68,5 +70,6 @@ def _by_products(
         times, free_scale * active.slope, active.free, point.value, size, shift, eps, max_products
     )
     newton = NewtonStep(free_scale * found.step, found.gain, free_scale * found.bend, size)
-    net_size = jnp.sqrt(jnp.abs(sums(u * times(u))[0]))
-    return Model(newton, None, norm(jnp.where(active.free, u, 0)), net_size, H.cost * (found.products + 1))
+    scrambled = random_signs(0, u) * u  # whose terms do not cancel
+    gross, net = jax.lax.map(lambda v: jnp.sqrt(jnp.abs(sums(v * times(v))[0])), jnp.stack([scrambled, u]))
+    return Model(newton, None, gross, net, H.cost * (found.products + 2))
