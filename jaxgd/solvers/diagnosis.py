@@ -17,8 +17,8 @@ from jaxgd.solvers.objective import Objective
 from jaxgd.solvers.verdict.base import HUGE
 
 FAR = (2.0, 8.0, 64.0)  # multiples of x at which an objective without a minimiser is no higher
-WIDEN = 4.0
-MAX_WIDENINGS = 30
+WIDEN = 4.0  # the factor by which an interval grows until the slope turns in it,
+MAX_WIDENINGS = 30  # often enough to get from an ulp of a float64 to all of x
 NARROWINGS = 10  # halvings of the interval in which the slope turns
 JUMP = 0.1  # a slope that keeps this share of its change over an interval 2^NARROWINGS times narrower has jumped
 SMOOTH_ULPS = 16  # an interval narrower than this shows only rounding

@@ -39,7 +39,7 @@ NARROWEST = 0.01  # in ulps of |x|: a shorter radius moves nothing, and starts a
 SCALE_GROWTH = 1.1  # the most in one step, lest a variable whose curvature fades run off
 
 CRAWL = 0.02  # a detour is worth its steps where a trial promises less than this share of the value
-DETOUR_STEPS = 8
+DETOUR_STEPS = 8  # the most
 DETOUR_RADIUS = 0.03  # of the trial that started it
 RECOVERY = 0.5  # the share of its excess value that each step of a detour may leave
 SURVEY_RADIUS = 1e-3  # of |x|: a survey ends once its steps are this short

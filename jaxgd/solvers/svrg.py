@@ -22,7 +22,7 @@ from jaxgd.solvers.general import GeneralSolver
 from jaxgd.solvers.objective import Objective
 from jaxgd.solvers.optax import mapping_norm
 
-PASSES_PER_CHECK = 4
+PASSES_PER_CHECK = 4  # each takes three gradients of every row, so a report adds under a tenth
 BUDGET_PASSES = 1000  # of a run to `tol` that names no `steps`
 MOST_STEPS = 2**31 - 2  # that the drivers can count
 

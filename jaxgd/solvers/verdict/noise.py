@@ -9,7 +9,7 @@ from jaxgd.solvers.flattened import ActiveSet, Flattened, Point
 from jaxgd.solvers.spectrum import Spectrum
 from jaxgd.solvers.vectors import finite, random_signs, sums
 
-JITTERS = 16
+JITTERS = 16  # so that the mean of their slopes has a quarter of the error of one
 JITTER_ULPS = 2  # the least that is sure to change x, and so the rounding of all that is computed from it
 JUMP_ULPS = 1000  # a jitter that changes the value by this much has crossed a jump, and shows no rounding
 VALUE_MARGIN = 8  # times the largest error that the jitters saw, since they are few
