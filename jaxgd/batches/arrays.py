@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxgd._tree import Tree
+from jaxgd.problems.linear.frames import check_same_order
 
 
 def is_number_list(node: Any) -> bool:
@@ -71,11 +72,12 @@ def refuse_sparse(name: str, tree: Tree, because: str) -> None:
 def table(name: str, data: Tree) -> Tree:
     """`data` as JAX arrays with the same number of rows. A sparse matrix of JAX's stays as it is."""
     paths, structure = jax.tree.flatten_with_path(data, is_leaf=lambda node: is_number_list(node) or is_sparse(node))
+    names = [name + jax.tree_util.keystr(path) for path, _ in paths]
+    check_same_order(**{name: leaf for name, (_, leaf) in zip(names, paths, strict=True)})
     columns = [on_device(name, leaf) for _, leaf in paths]
     refuse_sparse(name, [x for x in columns if jax.tree_util.all_leaves([x])], "be traced in SciPy's form")
     lengths = {x.shape[0] if (isinstance(x, jax.Array) or is_sparse(x)) and x.ndim else 0 for x in columns}
     if len(lengths) != 1 or lengths == {0}:
-        names = [name + jax.tree_util.keystr(path) for path, _ in paths]
         shapes = [getattr(x, "shape", type(x).__name__) for x in columns]
         got = ", ".join(f"{name}: {shape}" for name, shape in zip(names, shapes, strict=True))
         raise ValueError(f"{name} must be arrays with the same number of rows, at least one; got {got or data!r}")

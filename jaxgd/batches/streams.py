@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +27,7 @@ class Feeder:
     """Holds the stack that is running and, once `prefetch` is called, the next. It reads no batch past `end`."""
 
     def __init__(self, batches: Iterable[Tree]) -> None:
-        self.batches = iter(batches)
+        self.batches = _passes(batches)
         self.held = next(self.batches, None)  # taken from the iterator, and not yet in a stack
         if self.held is None or not jax.tree.leaves(self.held):
             raise ValueError("data is an iterator with no batches; if it was used before, make a new one")
@@ -108,6 +108,16 @@ class Feeder:
 
         batches = jax.tree.structure(self.first).unflatten(map(stacked, columns))
         return Stack(batches, self.taken, self.taken + count)
+
+
+def _passes(loader: Iterable[Tree]) -> Iterator[Tree]:
+    """A loader's batches, pass after pass, until one is empty. An iterator's second pass is."""
+    is_empty = False
+    while not is_empty:
+        is_empty = True
+        for batch in loader:
+            is_empty = False
+            yield batch
 
 
 def _leaf(leaf: Any) -> Any:

@@ -108,8 +108,10 @@ def objective_signature(objective: Callable[..., Any], options: Options) -> Sign
     return Signature(objective, positional=1 + (options.data is not None) + len(options.args))
 
 
-def takes_key(objective: Callable[..., Any], signature: Signature) -> bool:
-    return "key" in signature.keyword_only and "key" not in getattr(objective, "keywords", ())
+def takes_key(signature: Signature) -> bool:
+    """A positional `key` with a default of the user's own stays theirs."""
+    is_open = "key" in signature.keyword_only or signature.defaults.get("key") is None
+    return "key" in signature.unbound and is_open
 
 
 def _objective(f: Any, start: Start, source: Source, options: Options, settings: Settings) -> Objective:
@@ -127,7 +129,7 @@ def _objective(f: Any, start: Start, source: Source, options: Options, settings:
 
     signature = objective_signature(f, options)
     names = set(settings.for_objective)
-    if wants_key := takes_key(f, signature):
+    if wants_key := takes_key(signature):
         names.add("key")
     if start.model_state is not None:
         if "model_state" not in signature.names and not signature.takes_any:

@@ -63,14 +63,15 @@ def minimize(
 
     Args:
         objective: a pure function `f(params, *args)`, or with `data` the batch's mean `f(params, batch, *args)`. If
-            it has a keyword-only parameter `key`, it gets a fresh one at each step and a fixed one for reports. Or a
+            it names `key`, it gets a fresh one at each step and a fixed one for reports. Or a
             `Problem`, which brings its own data, start and prox.
         x0: a pytree; a function `key -> params`; or an earlier `Result`, whose run then goes on for `steps` more.
         optimizer: any optax transformation. Left out, a method that needs no tuning.
         args: more arguments of the objective. Floats and arrays are traced, so new ones compile nothing.
         prox: the prox of a penalty or a constraint, from `jaxgd.prox`. An optimizer that cannot apply it has the
             penalty differentiated, and refuses a constraint.
-        data: a pytree of arrays with rows first; a function `key -> batch`; or an iterator of batches.
+        data: a pytree of arrays with rows first; a function `key -> batch`; an iterator of batches; or a
+            loader, which is iterated again until `steps`.
         batch_size: rows for each step, or `{first_step: size}` for a growing batch. Left out, all of them.
         sampling: "uniform", with replacement, or "epochs", each row once in each pass.
         steps: alone, the exact number of steps. With `tol`, the most.

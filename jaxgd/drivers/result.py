@@ -11,6 +11,7 @@ from jaxgd._internals import is_tracer
 from jaxgd._tree import Node, Scalar, Tree, static
 from jaxgd.drivers.rows import CURVE_ROWS, Row
 from jaxgd.drivers.stopping import Status
+from jaxgd.optimizers.wrappers import has_huge_weights
 from jaxgd.storage.folder import save_result
 
 BAD_START = (
@@ -119,8 +120,11 @@ def divergence(result: Result, bad_step: int | None, was_stored: bool) -> Diverg
     when = f"soon after step {result.steps}" if bad_step is None else f"at step {bad_step}"
     course = f" Its value had gone from {values[0]:.4g} to {values[-1]:.4g}." if len(values) > 1 else ""
     run = "the run that the checkpoint holds" if was_stored else "the run"
+    cure = "Look for NaN in the data, lower the learning_rate, or leave optimizer out"
+    if has_huge_weights(result.state):
+        cure = "The weights of averaged overflow: for a moving average, pass it decay= in their place"
     return DivergedError(
-        f"{run} diverged {when}.{course} Look for NaN in the data, lower the learning_rate, or leave optimizer out. "
+        f"{run} diverged {when}.{course} {cure}. "
         f"This error's .result, which throw=False returns instead, has the last finite state, of step {result.steps}. "
         "It may be the x0 of a new run",
         result,

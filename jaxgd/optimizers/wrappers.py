@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgd._tree import Tree, map_present, real_dtype, where
-from jaxgd.optimizers.points import eval_params, overlay, prox_step
+from jaxgd._tree import Scalar, Tree, map_present, real_dtype, where
+from jaxgd.optimizers.points import eval_params, find_states, overlay, prox_step
 from jaxgd.optimizers.rule import (
     Rule,
     ScalarOrSchedule,
@@ -82,6 +82,7 @@ class Averaged(Wrapper):
     """Keeps a running weighted mean."""
 
     weights: ScalarOrSchedule
+    decay: Scalar = None
 
     @standard_promotion
     def init(self, params: Tree) -> AveragedState:
@@ -100,7 +101,8 @@ class Averaged(Wrapper):
         w = at(self.weights, state.count, state.weight.dtype)
         weight_lost, mean_lost = state.lost
 
-        weight, weight_lost = _add(state.weight, weight_lost, w)
+        growth = w if self.decay is None else w - (1 - self.decay) * state.weight
+        weight, weight_lost = _add(state.weight, weight_lost, growth)
         share = w / jnp.where(weight > 0, weight, 1)
         pull = map_present(lambda _, x, mean: share * (x - mean), updates, x, state.mean)
         pulled = _add(state.mean, mean_lost, pull)
@@ -111,7 +113,7 @@ class Averaged(Wrapper):
 
 
 def averaged(
-    optimizer: optax.GradientTransformation, weights: ScalarOrSchedule = 1.0
+    optimizer: optax.GradientTransformation, weights: ScalarOrSchedule = 1.0, *, decay: Scalar = None
 ) -> optax.GradientTransformationExtraArgs:
     """Report the weighted mean of an optimizer's points, which cancels their noise (Polyak and Juditsky, 1992).
 
@@ -122,13 +124,25 @@ def averaged(
     Args:
         optimizer: any optax transformation. `update` needs `params`.
         weights: w, as a number or a schedule: the step sizes, or `schedules.polynomial_weights()`.
+        decay: in [0, 1), such as 0.999. Each step multiplies the earlier weights by it, which makes the mean an
+            exponential moving average with no bias toward the start.
 
     >>> import jaxgd
     >>> float(jaxgd.minimize(lambda x: x, 0.0, averaged(jaxgd.gd(1.0)), steps=3).params)  # of 0, -1 and -2
     -1.0
     """
     check_scalar("weights", weights)
-    return Averaged(as_transformation(optimizer), weights).transformation()
+    if decay is not None:
+        if callable(decay):
+            raise TypeError("decay must be one number, and no schedule")
+        check_scalar("decay", decay, below=1)
+    return Averaged(as_transformation(optimizer), weights, decay).transformation()
+
+
+def has_huge_weights(state: Tree) -> bool:
+    """Whether the weights of an average have grown through half of the floats' range, and so will overflow."""
+    weights = [each.weight for each in find_states(state, AveragedState)]
+    return any(weight > jnp.finfo(weight.dtype).max ** 0.5 for weight in weights)
 
 
 class BestState(NamedTuple):

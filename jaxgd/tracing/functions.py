@@ -1,5 +1,6 @@
 """A user's function in a job, and the keywords that it takes."""
 
+import functools
 import inspect
 from annotationlib import Format
 from collections.abc import Callable, Iterable
@@ -38,7 +39,16 @@ class Signature:
         self.names = [p.name for p in left]
         self.required = [p.name for p in left if p.default is p.empty]
         self.keyword_only = [p.name for p in left if p.kind is p.KEYWORD_ONLY]
+        bound = _bound_by_partial(f)
+        self.defaults = {p.name: p.default for p in left if p.default is not p.empty and p.name not in bound}
+        self.unbound = [name for name in self.names if name not in bound]
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _bound_by_partial(f: Any) -> set[str]:
+    """The keywords that `functools.partial` fills, also behind a wrapper such as `jax.jit`."""
+    f = inspect.unwrap(f, stop=lambda f: isinstance(f, functools.partial))
+    return {*f.keywords, *_bound_by_partial(f.func)} if isinstance(f, functools.partial) else set()
 
 
 def pick(values: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:

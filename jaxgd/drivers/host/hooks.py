@@ -1,8 +1,9 @@
-"""What the host does between chunks for the user: the callback and the progress bar."""
+"""What the host does between chunks for the user: the callback, a warning and the progress bar."""
 
 import functools
 import sys
 import time
+import warnings
 from typing import Any
 
 import jax
@@ -54,6 +55,23 @@ def _copies_of(lane: tuple[int, ...], places: Places) -> Any:
     """A mask of a group's lanes that are this one. A group is padded with copies of its last lanes."""
     masks = [ids == at for ids, at in zip(places, lane, strict=True)]
     return functools.reduce(np.logical_and.outer, masks, np.True_)
+
+
+class NanScores:
+    """Warns, once, if `patience` has had nothing but NaN to watch. No later score could then be better."""
+
+    def __init__(self) -> None:
+        self.has_looked = False
+
+    def __call__(self, runner: Runner) -> None:
+        table = runner.history.table
+        if self.has_looked or runner.options.patience is None or not np.any(table["step"] > 0):
+            return
+        self.has_looked = True
+        if np.isnan(table["score"]).all():
+            warnings.warn(
+                "score is NaN, so patience cannot stop the run: look for NaN in the validation data", stacklevel=5
+            )
 
 
 class ProgressBar:

@@ -43,7 +43,8 @@ def sweep(
     and start. Lanes run in groups that fit memory, on all cores and local devices. A lane that diverges is a status.
 
     The objective and the factory get, by keyword, each setting that they name. `x0`, `model_state`, `score` and
-    `record` get those that they name without a default. A setting named `batch_size` sets the size of the batches.
+    `record` get those that they name, and may have no default for them. A setting named `batch_size` sets the size of
+    the batches.
 
     Args:
         objective: as in `minimize`. A linear model takes the settings `l1` and `l2`.

@@ -60,7 +60,7 @@ def splits(of_row: np.ndarray, objective: Any, options: Options, has_settings: b
             for mask in masks
         ]
 
-    has_key = takes_key(objective, objective_signature(objective, options))
+    has_key = takes_key(objective_signature(objective, options))
     if (has_settings or has_key or options.model_state is not None) and not scores_rows:
         raise ValueError(
             "folds needs a score that names held_out, as in score(params, held_out): this objective takes a setting, "

@@ -104,7 +104,10 @@ def _scores(fleet: Fleet, runner: Runner) -> np.ndarray:
 
 
 def _recent_scores(lanes: Any, carry: Carry) -> jax.Array:
-    """Each lane's score at the mean of its recent iterates and of its model's floating state."""
+    """Each lane's score at the mean of its recent iterates and of its model's floating state.
+
+    With `patience` a lane ends on its best row, so that counts where it is better: the lane may since have overfitted.
+    """
 
     def score(job: Job, carry: Carry) -> jax.Array:
         assert carry.recent is not None
@@ -115,6 +118,7 @@ def _recent_scores(lanes: Any, carry: Carry) -> jax.Array:
                 return now
             return jnp.where(count > 0, total / jnp.maximum(count, 1), now).astype(now.dtype)
 
-        return job.score(*jax.tree.map(mean, job.solver().point(carry.state), tuple(totals)))
+        recent = job.score(*jax.tree.map(mean, job.solver().point(carry.state), tuple(totals)))
+        return recent if carry.best is None else jnp.fmin(recent, carry.best.score)
 
     return lanes.map(score, carry, in_turns=True)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgd import _checks
 from jaxgd.drivers.arguments import objective_signature
 from jaxgd.drivers.options import Options
-from jaxgd.drivers.start import read_seed, settings_named_by
+from jaxgd.drivers.start import is_function, read_seed, settings_named_by
 from jaxgd.problems import Problem
 from jaxgd.tracing.functions import Signature
 
@@ -133,6 +133,7 @@ def route(names: list[str], objective: Any, factories: list[Any], x0: Any, optio
 
     A name that no function spells out goes to the one that takes `**keywords`, if there is just one.
     """
+    _check_unambiguous(names, score=options.score, record=options.record, x0=x0, model_state=options.model_state)
     if isinstance(objective, Problem):
         for_objective = list(objective.keywords)
         objective_takes_any = False
@@ -164,3 +165,19 @@ def route(names: list[str], objective: Any, factories: list[Any], x0: Any, optio
         given(for_objective, objective_takes_any),
         [given(signature.names, signature.takes_any) for signature in signatures],
     )
+
+
+def _check_unambiguous(names: list[str], **functions: Any) -> None:
+    """Refuse a setting that a run would silently ignore."""
+    if "steps" in names:
+        raise ValueError(
+            "grid cannot hold \"steps\": every lane runs for the sweep's own steps=. For a schedule's length, give the "
+            "setting another name; to compare lengths, read the history or run one sweep for each"
+        )
+    for who, f in functions.items():
+        defaults = Signature(f, positional=1).defaults if is_function(f) else {}
+        if ambiguous := [name for name in names if name in defaults]:
+            raise ValueError(
+                f"{who} has a default for {ambiguous[0]!r}, which is also a setting. Drop the default to get each "
+                "lane's value, or bind it with functools.partial to keep one for them all"
+            )
