@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -7,6 +8,7 @@ import pytest
 from jaxgd.tracing import compile
 
 matplotlib.use("Agg")
+gc.set_threshold(100_000)  # tracing makes many objects that live long
 # Compiling takes most of the suite's time, and this halves it. XLA_FLAGS="" runs the suite on optimised code.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_default_matmul_precision", "highest" if jax.default_backend() == "gpu" else None)

@@ -46,16 +46,14 @@ def test_each_factory_gets_the_settings_that_it_names(tmp_path):
 
 
 def test_settings_may_change_shapes():
-    def init(key, width, scale=1.0):
-        return scale * jnp.ones(width)
+    def init(key, width):
+        return jnp.ones(width)
 
     def loss(w, batch, scale=1.0):
         return -scale * w.sum() * len(batch), {"rows": len(batch)}
 
     settings = [{"width": 2, "batch_size": 3, "scale": 2.0}, {"width": 5, "batch_size": 4, "scale": 3.0}]
-    runs = sweep(
-        loss, init, gd(1), settings, data=Y, steps=1, has_aux=True, score=lambda w, width, scale=0: width + scale
-    )
+    runs = sweep(loss, init, gd(1), settings, data=Y, steps=1, has_aux=True, score=lambda w, width: width)
     assert runs.params is None
     assert [runs[i, 0].params.tolist() for i in (0, 1)] == [[7] * 2, [13] * 5]
     assert runs.best().params.shape == (2,)
