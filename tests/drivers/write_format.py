@@ -29,13 +29,18 @@ def large(**more):
     return jaxgd.minimize(lambda x: ((x - 1) ** 2).sum(), np.zeros(17_000), jaxgd.gd(0.002), **more)
 
 
+def with_expressions(**more):
+    """Its save has the digests of expressions, which a save of format 3 may lack."""
+    return jaxgd.minimize(loss, X0, optax.adamw(0.01), **BATCHES, **more)
+
+
 def continued(**more):
     earlier = RUNS["optax"](steps=21)
     return jaxgd.minimize(loss, earlier, optax.adam(0.002), record=lambda p: {"w": p["w"]}, **BATCHES, **more)
 
 
 KEPT = SCORED | {name: RUNS[name] for name in ("minibatches", "epochs", "averaged_prox", "sweep")}
-KEPT |= {"diverging": diverging, "large": large, "continued": continued}
+KEPT |= {"diverging": diverging, "large": large, "continued": continued, "expressions": with_expressions}
 # The runs that no smaller `steps` can stop half-way, and the row at which they are interrupted instead.
 INTERRUPTED = {"pruned": lambda row: row["step"] == 184, "path": lambda row: row["hyperparams"]["l1"] == 0.1}
 
